@@ -1,0 +1,60 @@
+"""Interleaved timing, and the tables that the benchmarks print."""
+
+import dataclasses
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+Times = dict[str, list[float]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Something to time. `run` does `units` of work, such as steps or rows."""
+
+    run: Callable[[], Any]
+    units: int
+
+
+def interleave(cases: Mapping[str, Case], repeats: int) -> Times:
+    """Seconds a unit in each round. After a warm-up, a round runs each case once, in any order."""
+    for case in cases.values():
+        jax.block_until_ready(case.run())
+    times: Times = {name: [] for name in cases}
+    rng = np.random.default_rng(0)
+    for _ in range(repeats):
+        for name in rng.permutation(list(cases)):
+            time.sleep(0.02)  # Lets the previous case's read-ahead end.
+            start = time.perf_counter()
+            jax.block_until_ready(cases[name].run())
+            times[name].append((time.perf_counter() - start) / cases[name].units)
+    return times
+
+
+def print_machine() -> None:
+    """Prints what the figures were measured on."""
+    print(
+        f"jax {jax.__version__}, numpy {np.__version__}, Python {platform.python_version()}, "
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {platform.machine()}"
+    )
+
+
+def print_times(title: str, times: Times, unit: str = "step") -> None:
+    """Prints the median time of each case."""
+    print(f"\n{title}")
+    for name, seconds in times.items():
+        print(f"  {name:58} {statistics.median(seconds) * 1e6:10.3f} us a {unit}")
+
+
+def print_ratio(times: Times, top: str, bottom: str, target: str = "") -> None:
+    """Prints the median and quartiles of the ratio within a round, if both cases ran."""
+    if top in times and bottom in times:
+        low, middle, high = np.percentile(np.divide(times[top], times[bottom]), [25, 50, 75])
+        goal = f"  target {target}" if target else ""
+        print(f"  {top + ' / ' + bottom:76} {middle:8.2f} ({low:.2f} to {high:.2f}){goal}")

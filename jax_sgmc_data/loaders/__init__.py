@@ -1,0 +1,1 @@
+"""Loaders: how rows reach compiled code, and where a chain stands."""

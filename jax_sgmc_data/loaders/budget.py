@@ -1,0 +1,60 @@
+"""How a host loader divides its memory."""
+
+import dataclasses
+
+_DEFAULT_LIMIT = 2**30
+
+# Large enough to hide the cost of a callback, small enough to stay in the CPU's caches.
+_BLOCK_BYTES = 2**21
+_LONGEST_BLOCK = 1024
+
+# A block in the state, in the loop's working copy, in the callback's result, and on the host.
+_COPIES = 4
+
+# `jax.vmap(loader.init_state)` hides the number of chains, so a block leaves room for this many.
+_UNSEEN_CHAINS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """Sizes blocks and read-ahead.
+
+    Attributes:
+        batch_bytes: What one batch of one chain takes, with its bookkeeping.
+        cached_batches: The block length that the user asked for.
+        prefetch: The most blocks to read ahead.
+        memory_limit: The user's limit. Without one, a default guides the sizes but refuses nothing.
+    """
+
+    batch_bytes: int
+    cached_batches: int | None
+    prefetch: int
+    memory_limit: int | None
+
+    @property
+    def total(self) -> int:
+        return self.memory_limit or _DEFAULT_LIMIT
+
+    def block_length(self, chains: int) -> int:
+        """The batches in a block of each of `chains` chains."""
+        share = self.total // (_COPIES + self.prefetch) // max(chains, _UNSEEN_CHAINS)
+        fitting = min(_BLOCK_BYTES, share) // self.batch_bytes
+        length = self.cached_batches or max(1, min(fitting, _LONGEST_BLOCK))
+        self.check(chains, length)
+        return length
+
+    def check(self, chains: int, length: int) -> None:
+        """Refuses blocks that exceed the user's limit even without read-ahead."""
+        needed = _COPIES * chains * length * self.batch_bytes
+        if self.memory_limit is not None and needed > self.memory_limit:
+            remedy = "a smaller batch_size" if length == 1 else "a smaller cached_batches"
+            if length > 1 and not self.cached_batches:
+                remedy = f"init_state(seed, chains={chains}), which sizes the blocks for them"
+            raise ValueError(
+                f"{chains} chain(s) with blocks of {length} batch(es) need {needed} bytes, but "
+                f"memory_limit is {self.memory_limit}. Raise it, or use {remedy}."
+            )
+
+    def spare_blocks(self, chains: int, length: int) -> int:
+        """How many blocks, each for all chains, fit beside the ones in use."""
+        return max(0, self.total // (chains * length * self.batch_bytes) - _COPIES)

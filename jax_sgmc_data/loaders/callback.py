@@ -1,0 +1,83 @@
+"""Calls to the host from compiled code, once for all lanes of a `vmap`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_sgmc_data.sources.fields import PyTree
+
+try:
+    from jax.experimental.buffer_callback import buffer_callback
+except ImportError:  # It is experimental, so a later JAX may drop it.
+    buffer_callback = None  # type: ignore[assignment]
+
+
+def any_lane(predicate: jax.Array, on_lanes: Callable[[int], None], lanes: int = 1) -> jax.Array:
+    """Whether `predicate` holds in any lane of the enclosing `vmap`s, as an unbatched value.
+
+    `on_lanes` learns the number of lanes while the code is traced.
+    """
+
+    @jax.custom_batching.custom_vmap
+    def identity(predicate: jax.Array) -> jax.Array:
+        return predicate
+
+    @identity.def_vmap
+    def reduce(size: int, batched: list[bool], predicate: jax.Array) -> tuple[jax.Array, bool]:
+        if not batched[0]:
+            return any_lane(predicate, on_lanes, lanes), False
+        on_lanes(lanes * size)
+        return any_lane(jnp.any(predicate, axis=0), on_lanes, lanes * size), False
+
+    return identity(predicate)
+
+
+def call_host(fn: Callable[[np.ndarray], PyTree], spec: PyTree, request: jax.Array) -> PyTree:
+    """`fn(request)`, which must be pure. Under `vmap` both gain the lanes as leading axes."""
+    fields, structure = jax.tree.flatten(spec)
+    wire = [_wire_spec(field) for field in fields]
+
+    def answer(request: Any) -> list[np.ndarray]:
+        request = np.asarray(request)
+        return [
+            np.ascontiguousarray(x).view(sent.dtype).reshape(*request.shape[:-1], *sent.shape)
+            for x, sent in zip(jax.tree.leaves(fn(request)), wire, strict=True)
+        ]
+
+    def answer_in_place(context: Any, outputs: list[Any], request: Any) -> None:
+        for output, x in zip(outputs, answer(request), strict=True):
+            if x.size:
+                np.asarray(output)[...] = x
+
+    if buffer_callback is not None and jax.default_backend() == "cpu":
+        received = buffer_callback(answer_in_place, wire, vmap_method="broadcast_all")(request)
+    else:
+        received = jax.pure_callback(answer, wire, request, vmap_method="broadcast_all")
+    return structure.unflatten(map(_from_wire, received, fields))
+
+
+def _wire_spec(field: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """The type in which a field crosses.
+
+    Callback threads do not see `with jax.enable_x64()`, and would cut 64-bit values short.
+    """
+    dtype = field.dtype
+    if dtype.itemsize >= 8 and dtype != np.complex64:
+        return jax.ShapeDtypeStruct((*field.shape, dtype.itemsize // 4), np.uint32)
+    if dtype.kind == "V" or dtype.isbuiltin != 1:  # bfloat16 and its kin.
+        return jax.ShapeDtypeStruct(field.shape, f"u{dtype.itemsize}")
+    return field
+
+
+def _from_wire(x: jax.Array, field: jax.ShapeDtypeStruct) -> jax.Array:
+    if field.dtype == np.complex128:
+        parts = jax.lax.bitcast_convert_type(x.reshape(*field.shape, 2, 2), np.float64)
+        return jax.lax.complex(parts[..., 0], parts[..., 1])
+    if x.dtype == field.dtype:
+        return x
+    x = jax.lax.bitcast_convert_type(x, field.dtype)
+    # NumPy keeps a 4-bit value in the low half of a byte.
+    return x if x.shape == field.shape else x[..., 0]

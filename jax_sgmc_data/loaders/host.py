@@ -1,0 +1,163 @@
+"""The loader whose rows stay in RAM or on disk."""
+
+import functools
+import math
+import secrets
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.loaders.budget import Budget
+from jax_sgmc_data.loaders.callback import any_lane, call_host
+from jax_sgmc_data.loaders.loader import Loader, plan
+from jax_sgmc_data.loaders.loops import even_block
+from jax_sgmc_data.loaders.programs import Programs
+from jax_sgmc_data.loaders.reader import Reader
+from jax_sgmc_data.loaders.state import Batches, Cache, State
+from jax_sgmc_data.orders.order import Order
+from jax_sgmc_data.orders.schedule import ROW_LIMIT, Draw, Schedule
+from jax_sgmc_data.orders.shuffle import Shuffle
+from jax_sgmc_data.sources.fields import PyTree, device_spec, row_bytes
+from jax_sgmc_data.sources.foreign import as_table
+
+# A row's number, mask and weight, and its share of the order's temporary arrays.
+_BOOKKEEPING_BYTES = 24
+
+
+class HostLoader(Loader):
+    """Leaves the rows where they are, and pulls blocks of batches into compiled code.
+
+    It gives the same batches as a `DeviceLoader`, whatever the options after `order` are.
+
+    Args:
+        data: A `Dataset`, a `Source` or a pytree of arrays, which is not copied.
+        batch_size: The number of rows in a batch.
+        order: Which rows come when.
+        cached_batches: The batches in a block. By default a block is about 2 MiB.
+        prefetch: The most blocks to read ahead. With 0, no thread is started.
+        num_workers: The threads that read ahead. More help when `read` waits or decodes.
+        memory_limit: The bytes that the blocks of all chains may take together.
+
+    >>> with jsd.HostLoader(np.arange(6), batch_size=3, order=jsd.Sequential()) as loader:
+    ...     state, batch = loader.get_batch(loader.init_state(0))
+    >>> batch.tolist()
+    [0, 1, 2]
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        *,
+        order: Order = Shuffle(),
+        cached_batches: int | None = None,
+        prefetch: int = 2,
+        num_workers: int = 1,
+        memory_limit: int | None = None,
+    ) -> None:
+        table = as_table(data)
+        self._schedule, self._digests = plan(len(table), table.fingerprint(), batch_size, order)
+        if cached_batches is not None:
+            longest = ROW_LIMIT // self.batch_size
+            cached_batches = whole_number("cached_batches", cached_batches, 1, longest)
+        if memory_limit is not None:
+            memory_limit = whole_number("memory_limit", memory_limit, 1, 2**63)
+        workers = whole_number("num_workers", num_workers, 0)
+        prefetch = whole_number("prefetch", prefetch, 0) if workers else 0
+        batch_bytes = self.batch_size * (row_bytes(table.spec) + _BOOKKEEPING_BYTES)
+        budget = Budget(batch_bytes, cached_batches, prefetch, memory_limit)
+        budget.block_length(chains=1)
+        self._reader = Reader(table, device_spec(table.spec), budget, workers)
+        table.check_fits(self._reader.spec)
+        self._programs = Programs(self)
+        # Random, so that a state from another process cannot pass for one of this loader's.
+        self._name = np.frombuffer(secrets.token_bytes(8), np.uint32)
+
+    def _flatten(self) -> tuple[list[Any], Any]:
+        return [], self  # Nothing here is on the device, so all of it is static.
+
+    @classmethod
+    def _unflatten(cls, static: Any, children: Any) -> Self:
+        return static
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_programs"}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, _programs=Programs(self))
+
+    @property
+    def spec(self) -> PyTree:
+        return self._block_spec().rows
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _block_spec(self, *leading: int) -> Batches:
+        dtypes = (np.int32, bool, self._schedule.weight_dtype)
+        row = Batches(self._reader.spec, Draw(*(jax.ShapeDtypeStruct((), t) for t in dtypes)))
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((*leading, self.batch_size, *x.shape), x.dtype), row
+        )
+
+    def _empty_cache(self, chains: tuple[int, ...]) -> Cache:
+        spec = self._block_spec(*chains, self._reader.budget.block_length(math.prod(chains)))
+        block = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), spec)
+        return Cache(jnp.zeros((*chains, 8), jnp.uint32), block)
+
+    def _own_cache(self, state: State | None) -> Cache:
+        """The state's cache or, if another loader gave it another shape, an empty one."""
+        if state is not None and state.cache is not None:
+            block = state.cache.block
+            found = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), block)
+            expected = self._block_spec(len(block.draw.row))
+            if jax.tree.flatten(found) == jax.tree.flatten(expected):
+                return state.cache
+        return self._empty_cache(())
+
+    def _batch(self, state: State) -> tuple[Cache, Batches]:
+        tag, block = self._own_cache(state)
+        length = len(block.draw.row)
+        here = jnp.concatenate([self._name, state.key, state.cursor])
+        stale = jnp.any(tag[:7] != here) | (tag[7] >= length)
+
+        def refill(block: Batches) -> Batches:
+            new = self._fetch(self._schedule, state.key, state.cursor, length, stale)
+            return jax.tree.map(functools.partial(jnp.where, stale), new, block)
+
+        # Under vmap a per-lane predicate would run the callback on every step.
+        block = lax.cond(self._any_chain(stale, length), refill, lambda block: block, block)
+        slot = jnp.where(stale, 0, tag[7])
+        batch = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, slot, keepdims=False), block)
+        tag = jnp.concatenate([here[:4], self._schedule.advance(state.cursor), slot[None] + 1])
+        return Cache(tag, block), batch
+
+    def _block(self, schedule: Schedule, key: jax.Array, cursor: jax.Array, length: int) -> Batches:
+        # Always true. It is computed from the key so that the chains get counted.
+        needed = self._any_chain(key[0] == key[0], length)
+        return self._fetch(schedule, key, cursor, length, needed)
+
+    def _any_chain(self, predicate: jax.Array, length: int) -> jax.Array:
+        return any_lane(predicate, functools.partial(self._reader.budget.check, length=length))
+
+    def _fetch(
+        self, schedule: Schedule, key: jax.Array, cursor: jax.Array, length: int, needed: jax.Array
+    ) -> Batches:
+        request = jnp.concatenate([key, cursor, needed[None].astype(jnp.uint32)])
+        read = functools.partial(self._reader.blocks, schedule, length)
+        return call_host(read, self._block_spec(length), request)
+
+    def _block_length(self, state: State | None, steps: int) -> int:
+        longest = len(self._own_cache(state).block.draw.row)
+        if self._reader.budget.cached_batches:
+            return max(1, min(steps, longest))
+        return even_block(steps, longest)
+
+    def _run(self, loop: Callable[..., Any], fn: Any, *args: Any, **options: Any) -> Any:
+        self._check_precision()
+        return self._programs.get(loop, fn, **options)(*args)

@@ -1,0 +1,283 @@
+"""The interface of both loaders."""
+
+import abc
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.frozen import Frozen
+from jax_sgmc_data.loaders import checkpoint, full_pass, loops
+from jax_sgmc_data.loaders.state import Batches, Cache, MiniBatchInformation, State
+from jax_sgmc_data.orders.hashing import digest
+from jax_sgmc_data.orders.order import Order
+from jax_sgmc_data.orders.schedule import ROW_LIMIT, Draw, Schedule
+from jax_sgmc_data.orders.seeds import chain_keys, seed_key
+from jax_sgmc_data.sources.fields import PyTree
+
+
+def plan(
+    row_count: int, fingerprint: str, batch_size: int, order: Order
+) -> tuple[Schedule, np.ndarray]:
+    """Checks a loader's arguments. Returns its schedule, and the digests for its checkpoints."""
+    batch_size = whole_number("batch_size", batch_size)
+    if not isinstance(order, Order):
+        raise TypeError(f"order must be an order such as Shuffle(), but is {order!r}.")
+    if row_count == 0:
+        raise ValueError("the data has 0 rows. A loader needs at least one.")
+    if row_count >= ROW_LIMIT:
+        raise ValueError(
+            f"the data has {row_count} rows, but a loader takes fewer than 2**31. Split it among "
+            "several loaders, or group rows into longer ones."
+        )
+    digests = np.array([order._digest(), digest(fingerprint)], np.uint32)
+    return order._schedule(row_count, batch_size), digests
+
+
+class Loader(Frozen, abc.ABC):
+    """Everything but the way in which rows reach the device."""
+
+    _schedule: Schedule
+    _digests: Any
+
+    @property
+    @abc.abstractmethod
+    def spec(self) -> PyTree:
+        """The shapes and types of a batch, as a pytree of `jax.ShapeDtypeStruct`."""
+
+    @abc.abstractmethod
+    def _batch(self, state: State) -> tuple[Cache | None, Batches]:
+        """The batch at `state`, and the cache for the batch after it."""
+
+    @abc.abstractmethod
+    def _block(self, schedule: Schedule, key: jax.Array, cursor: jax.Array, length: int) -> Batches:
+        """The `length` batches from `cursor` on."""
+
+    @abc.abstractmethod
+    def _block_length(self, state: State | None, steps: int) -> int:
+        """How many batches a loop of `steps` should fetch at once."""
+
+    @abc.abstractmethod
+    def _run(self, loop: Callable[..., Any], fn: Any, *args: Any, **options: Any) -> Any:
+        """`loop(fn, self, *args, **options)`, compiled once."""
+
+    def _empty_cache(self, chains: tuple[int, ...]) -> Cache | None:
+        return None
+
+    @property
+    def observation_count(self) -> int:
+        """The number of rows in the dataset."""
+        return self._schedule.row_count
+
+    @property
+    def batch_size(self) -> int:
+        """The number of rows in a batch."""
+        return self._schedule.batch_size
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The number of batches in an epoch. A carried or padded last batch counts."""
+        return self._schedule.steps_per_epoch
+
+    def init_state(self, seed: Any, chains: int | None = None) -> State:
+        """The state at the start of a chain.
+
+        Args:
+            seed: An int of up to 64 bits, an integer scalar, which may be traced, or a JAX key.
+                `5`, `key(5)` and `PRNGKey(5)` give the same chain.
+            chains: Stacks this many independent states, for use with `jax.vmap`.
+        """
+        key = seed_key(seed)
+        if chains is not None:
+            key = chain_keys(key, whole_number("chains", chains))
+        return self._state(key, np.zeros((*key.shape[:-1], 3), np.uint32))
+
+    def get_batch(self, state: State, information: bool = False) -> tuple[State, Any]:
+        """Returns `(state, batch)`, or with `information`, `(state, (batch, info))`. Pure.
+
+        >>> loader = jsd.DeviceLoader(np.ones(10), batch_size=4)
+        >>> state, (batch, info) = loader.get_batch(loader.init_state(0), information=True)
+        >>> float(jnp.sum(info.weight * batch))
+        10.0
+        """
+        _check_state(state, "get_batch")
+        if not information and (self._schedule.pads() or state.off_grid):
+            raise ValueError(
+                f"with {self._schedule.order!r}, a batch of {self.batch_size} from "
+                f"{self.observation_count} rows can hold padding, which would count as data. Pass "
+                "information=True and use info.mask or info.weight, or pick another remainder."
+            )
+        state, batch = self._run(_apply, _next_batch, state)
+        return state, (batch.rows, self._information(batch.draw)) if information else batch.rows
+
+    def position(self, state: State) -> tuple[Any, Any]:
+        """The epoch, and the row within it, at which the next batch starts.
+
+        These are ints for one chain and arrays for a stack. In compiled code they are arrays of
+        JAX's default integer type.
+        """
+        _check_state(state)
+        traced = isinstance(state.cursor, jax.core.Tracer)
+        cursor = state.cursor.astype(int) if traced else np.asarray(state.cursor, np.uint64)
+        epoch, row = (cursor[..., 0] << 16 << 16) | cursor[..., 1], cursor[..., 2]
+        if traced:
+            return epoch, row
+        return (int(epoch), int(row)) if cursor.ndim == 1 else (epoch.astype(int), row.astype(int))
+
+    def seek(self, state: State, step: Any) -> State:
+        """The state after `step` batches from the start of the chain, in constant time.
+
+        `step` may be traced, and for a stack it may hold one number a chain.
+
+        >>> loader = jsd.DeviceLoader(np.arange(10), batch_size=3)
+        >>> loader.position(loader.seek(loader.init_state(0), 10**12 + 1))
+        (300000000000, 3)
+        """
+        _check_state(state)
+        if isinstance(step, jax.core.Tracer) and jnp.issubdtype(step.dtype, jnp.integer):
+            cursor = self._schedule.seek(jnp.maximum(step, 0)[..., None])
+        else:
+            steps = np.asarray(step, object)
+            numbers = (whole_number("step", n, 0, 2**64 - 1) for n in steps.flat)
+            cursor = np.array([self._schedule.seek(n) for n in numbers]).reshape(*steps.shape, 3)
+        return dataclasses.replace(state, cursor=jnp.broadcast_to(cursor, state.cursor.shape))
+
+    def save_state(
+        self, state: State, path: str | os.PathLike[str] | None = None
+    ) -> dict[str, Any]:
+        """Returns a checkpoint of one chain or a stack: a small dict that holds only numbers.
+
+        With a `path`, process 0 also writes it there as JSON, atomically.
+        """
+        _check_state(state)
+        if isinstance(state.key, jax.core.Tracer) or isinstance(state.cursor, jax.core.Tracer):
+            raise TypeError("save_state cannot run in compiled code. Return the state, then save.")
+        saved = checkpoint.encode(self._schedule, self._digests, state.key, state.cursor)
+        if path is not None:
+            checkpoint.write(saved, path)
+        return saved
+
+    def load_state(self, checkpoint_or_path: Any, *, check: bool = True) -> State:
+        """The state that `save_state` saved, from any loader over the same rows and order.
+
+        With `check=False`, a checkpoint of another order or dataset is accepted too, and the
+        chain goes on from its key and position with different rows.
+
+        >>> device = jsd.DeviceLoader(np.arange(10), batch_size=3)
+        >>> saved = device.save_state(device.seek(device.init_state(0), 5))
+        >>> host = jsd.HostLoader(np.arange(10), batch_size=3)
+        >>> host.position(host.load_state(saved))
+        (1, 5)
+        """
+        key, cursor = checkpoint.decode(checkpoint_or_path, self._schedule, self._digests, check)
+        off_grid = self._schedule.pads(cursor[..., 2]) and not self._schedule.pads()
+        return dataclasses.replace(self._state(key, cursor), off_grid=off_grid)
+
+    def scan(
+        self,
+        step: Callable[[Any, Any, MiniBatchInformation, Any], tuple[Any, Any]],
+        state: State,
+        carry: PyTree,
+        xs: PyTree = None,
+        *,
+        steps: int | None = None,
+        thin: int = 1,
+        progress: bool = False,
+    ) -> tuple[State, PyTree, PyTree]:
+        """Runs `step` on the next batches in one compiled loop: `(state, carry, outputs)`.
+
+        Args:
+            step: `step(carry, batch, info, x) -> (carry, output)`.
+            state: The state of one chain. For several, use `jax.vmap`.
+            carry: The first carry.
+            xs: As for `lax.scan`: a pytree with one entry a step.
+            steps: The number of steps, if there is no `xs`.
+            thin: Keeps `outputs[thin - 1 :: thin]`, and never stores the others.
+            progress: Shows a bar with the time left.
+
+        >>> loader = jsd.DeviceLoader(np.arange(10), batch_size=3, order=jsd.Sequential())
+        >>> def step(total, batch, info, x):
+        ...     return total + jnp.where(info.mask, batch, 0).sum(), info.mask.sum()
+        >>> state, total, counts = loader.scan(step, loader.init_state(0), 0, steps=4)
+        >>> int(total), counts.tolist()
+        (45, [3, 3, 3, 1])
+        """
+        _check_state(state, "scan")
+        steps, thin = loops.step_count(xs, steps), whole_number("thin", thin)
+        return self._run(
+            loops.scan, step, state, carry, xs, steps=steps, thin=thin, progress=bool(progress)
+        )
+
+    def map_all(self, fn: Callable[..., Any], *args: PyTree) -> PyTree:
+        """`fn(row, *args)` for every row, in row order, computed a batch at a time.
+
+        >>> jsd.DeviceLoader(np.arange(5), batch_size=2).map_all(jnp.multiply, 10).tolist()
+        [0, 10, 20, 30, 40]
+        """
+        return self._run(full_pass.map_all, fn, args)
+
+    def sum_all(self, fn: Callable[..., Any], *args: PyTree) -> PyTree:
+        """The compensated sum of `fn(row, *args)` over every row. Jittable and differentiable.
+
+        >>> loader = jsd.DeviceLoader(np.arange(5.0), batch_size=2)
+        >>> float(jax.grad(lambda t: loader.sum_all(jnp.multiply, t))(1.0))
+        10.0
+        """
+        return self._run(full_pass.sum_all, fn, args)
+
+    def close(self) -> None:
+        """Ends threads and closes files. They start again on the next use."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({self.observation_count} rows, batch_size={self.batch_size}, "
+            f"order={self._schedule.order!r})"
+        )
+
+    def _state(self, key: Any, cursor: Any) -> State:
+        return State(jnp.asarray(key), jnp.asarray(cursor), self._empty_cache(key.shape[:-1]))
+
+    def _information(self, draw: Draw) -> MiniBatchInformation:
+        return MiniBatchInformation(
+            self.observation_count, draw.mask, self.batch_size, draw.weight, draw.row
+        )
+
+    def _check_precision(self) -> None:
+        if self._schedule.weight_dtype == np.float64 and not jax.config.read("jax_enable_x64"):
+            raise ValueError(
+                "this loader was built with jax_enable_x64 on, but is used with it off, which "
+                "would cut its values to 32 bits. Build it under the setting that it runs with."
+            )
+
+
+def _apply(fn: Callable[..., Any], *args: Any) -> Any:
+    return fn(*args)
+
+
+def _next_batch(loader: Loader, state: State) -> tuple[State, Batches]:
+    cache, batch = loader._batch(state)
+    cursor = loader._schedule.advance(state.cursor)
+    return dataclasses.replace(state, cursor=cursor, cache=cache), batch
+
+
+def _check_state(state: Any, one_chain_for: str | None = None) -> None:
+    if not isinstance(state, State):
+        raise TypeError(
+            f"state must come from init_state or load_state, but is a {type(state).__name__}."
+        )
+    if one_chain_for and state.cursor.ndim > 1:
+        raise ValueError(
+            f"{one_chain_for} takes the state of one chain, but this is a stack of shape "
+            f"{state.cursor.shape[:-1]}. Map over it with jax.vmap."
+        )

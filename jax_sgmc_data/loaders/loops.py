@@ -1,0 +1,144 @@
+"""The loop over batches, which fetches a block at a time."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.loaders.progress import TICKS, Progress
+from jax_sgmc_data.loaders.state import Batches, State
+from jax_sgmc_data.sources.fields import PyTree
+
+if TYPE_CHECKING:
+    from jax_sgmc_data.loaders.loader import Loader
+
+
+def step_count(xs: PyTree, steps: int | None) -> int:
+    """The number of steps that `xs` and `steps` agree on."""
+    lengths = {jnp.shape(x)[0] if jnp.ndim(x) else None for x in jax.tree.leaves(xs)}
+    if steps is not None:
+        lengths.add(whole_number("steps", steps, minimum=0))
+    if not lengths:
+        raise ValueError("scan needs xs or steps= to know how many steps to take.")
+    if len(lengths) > 1 or None in lengths:
+        raise ValueError(
+            f"xs has shapes {jax.tree.map(jnp.shape, xs)} and steps is {steps}. Each array needs "
+            "a leading axis with one entry a step."
+        )
+    return int(lengths.pop() or 0)
+
+
+def even_block(steps: int, longest: int) -> int:
+    """A block length near `longest` that divides `steps`, if there is one.
+
+    A shorter last block would compile the user's step a second time.
+    """
+    longest = max(1, min(steps, longest))
+    return next((n for n in range(longest, longest // 3, -1) if steps % n == 0), longest)
+
+
+def scan_blocks(
+    body: Callable[[Any, Batches, Any], tuple[Any, Any]],
+    fetch: Callable[[jax.Array, int], Batches],
+    advance: Callable[[jax.Array, int], jax.Array],
+    cursor: jax.Array,
+    carry: PyTree,
+    xs: PyTree,
+    *,
+    steps: int,
+    block: int,
+    wrap: Callable[[Any], Any] = lambda run_block: run_block,
+) -> tuple[jax.Array, PyTree, PyTree]:
+    """`lax.scan` of `body(carry, batch, x)` over `steps` batches, fetched `block` at a time.
+
+    `wrap` transforms the function that runs one block.
+    """
+
+    def run(start: Any, first: int, blocks: int, length: int) -> tuple[Any, PyTree]:
+        def run_block(loop: Any, xs: PyTree) -> tuple[Any, PyTree]:
+            cursor, carry = loop
+            inputs = (fetch(cursor, length), xs)
+            carry, outputs = lax.scan(lambda carry, x: body(carry, *x), carry, inputs)
+            return (advance(cursor, length), carry), outputs
+
+        count = blocks * length
+        part = jax.tree.map(
+            lambda x: x[first : first + count].reshape(blocks, length, *x.shape[1:]), xs
+        )
+        end, outputs = lax.scan(wrap(run_block), start, part, length=blocks)
+        return end, jax.tree.map(lambda y: y.reshape(count, *y.shape[2:]), outputs)
+
+    blocks, tail = divmod(steps, block)
+    end, outputs = run((cursor, carry), 0, blocks, block)
+    if tail:
+        end, last = run(end, steps - tail, 1, tail)
+        outputs = jax.tree.map(lambda *parts: jnp.concatenate(parts), outputs, last)
+    return *end, outputs
+
+
+def scan(
+    step: Callable[..., tuple[Any, Any]],
+    loader: "Loader",
+    state: State,
+    carry: PyTree,
+    xs: PyTree,
+    *,
+    steps: int,
+    thin: int,
+    progress: bool,
+) -> tuple[State, PyTree, PyTree]:
+    """The body of `Loader.scan`."""
+    schedule = loader._schedule
+    block = loader._block_length(state, steps)
+    if progress and block > steps // TICKS:
+        block = even_block(steps, min(block, steps // (TICKS // 4)))
+
+    def run(body: Any, carry: PyTree, **options: Any) -> tuple[jax.Array, PyTree, PyTree]:
+        def fetch(cursor: jax.Array, length: int) -> Batches:
+            return loader._block(schedule, state.key, cursor, length)
+
+        return scan_blocks(
+            body, fetch, schedule.advance, state.cursor, carry, xs, steps=steps, block=block, **options
+        )
+
+    def keep_all(carry: PyTree, batch: Batches, x: PyTree) -> tuple[PyTree, PyTree]:
+        result = step(carry, batch.rows, loader._information(batch.draw), x)
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(f"step must return (carry, output), but returned {result!r:.200}.")
+        return result[0], result[1]
+
+    kept = None
+    if thin > 1:
+        kept = jax.tree.map(
+            lambda y: jnp.zeros((steps // thin, *y.shape[1:]), y.dtype),
+            jax.eval_shape(lambda: run(keep_all, carry)[2]),
+        )
+
+    def body(loop: Any, batch: Batches, x: PyTree) -> tuple[Any, PyTree]:
+        done, carry, kept = loop
+        carry, output = keep_all(carry, batch, x)
+        if thin > 1:
+            # Each step overwrites its group's entry, which leaves that of the group's last step.
+            if steps >= thin:
+                kept = jax.tree.map(lambda k, y: k.at[done // thin].set(y, mode="drop"), kept, output)
+            output = None
+        return (done + 1, carry, kept), output
+
+    bar = Progress(steps)
+
+    def with_bar(run_block: Any) -> Any:
+        def reporting(loop: Any, xs: PyTree) -> Any:
+            bar.report(loop[1][0], every=block * max(1, steps // block // TICKS))
+            return run_block(loop, xs)
+
+        return reporting
+
+    start = (jnp.zeros((), jnp.int32), carry, kept)
+    cursor, (_, carry, kept), outputs = run(body, start, **({"wrap": with_bar} if progress else {}))
+    if progress:
+        bar.finish(after=cursor)
+    return dataclasses.replace(state, cursor=cursor), carry, outputs if thin == 1 else kept

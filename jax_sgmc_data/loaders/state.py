@@ -1,0 +1,57 @@
+"""The values that loaders hand out."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_sgmc_data.orders.schedule import Draw
+from jax_sgmc_data.sources.fields import PyTree
+
+
+class MiniBatchInformation(NamedTuple):
+    """What an estimator needs to know about a batch.
+
+    Attributes:
+        observation_count: The number of rows in the loader's dataset.
+        mask: False for each row that is padding.
+        batch_size: The number of rows in the batch, padding included.
+        weight: Makes `sum(weight * f(batch))` an unbiased estimate of the sum of `f` over the
+            dataset. Zero for padding.
+        index: Each row's number in the dataset.
+    """
+
+    observation_count: Any
+    mask: Any
+    batch_size: Any
+    weight: Any = None
+    index: Any = None  # type: ignore[assignment]  # Hides tuple.index.
+
+
+class Batches(NamedTuple):
+    """One batch or, with another leading axis, a block of them."""
+
+    rows: PyTree
+    draw: Draw
+
+
+class Cache(NamedTuple):
+    """The block that a host loader keeps on the device.
+
+    `tag` holds the loader, key and cursor that the next batch belongs to, and then its slot.
+    """
+
+    tag: jax.Array
+    block: Batches
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class State:
+    """Where a chain stands. Only `key` and `cursor` decide its batches."""
+
+    key: jax.Array
+    cursor: jax.Array
+    cache: Cache | None = None
+    off_grid: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Resumed with another batch size, so that an epoch pads although the size divides it."""

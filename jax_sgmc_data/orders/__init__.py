@@ -1,0 +1,1 @@
+"""Orders: which rows come at which position. Integer maths that NumPy and JAX both run."""

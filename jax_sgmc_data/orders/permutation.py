@@ -1,0 +1,58 @@
+"""A keyed permutation of `range(size)` that is evaluated only where it is needed.
+
+The numbers fill a nearly square grid, line by line, so the last line may be short. A round
+rotates each column by a hash of its number, then each line by a hash of its number. That is a
+Feistel network on exactly `size` values: no value falls outside, so nothing is retried and no
+loop depends on the data. A last rotation of the whole range, from 64 bits, makes every value
+equally likely at every position, which is what unbiased weights rest on.
+"""
+
+import jax
+import numpy as np
+
+from jax_sgmc_data.orders.hashing import fold, round_function
+from jax_sgmc_data.orders.words import Pair, Word, namespace, rotate, scale, word
+
+_MIXING_BITS = 24
+_MOST_UNROLLED = 6
+
+
+def round_count(size: int) -> int:
+    """Rounds after which two values are still related with a chance of about 2**-24.
+
+    Each round leaves them related with a chance of one over the grid's shorter side.
+    """
+    side_bits = max(1, ((size - 1).bit_length() - 1) // 2)
+    return max(3, -(-_MIXING_BITS // side_bits))
+
+
+def permute(key: Pair, position: Word, size: Word | int, rounds: int | None = None) -> Word:
+    """The value at `position` of the permutation of `range(size)` that `key` selects.
+
+    `size` is below 2**31. It may differ from position to position; `rounds` is then the
+    `round_count` of the smallest.
+    """
+    xp = namespace(position, *key)
+    rounds = rounds or round_count(size)
+    width_bits = word(sum(word(size > 2 ** (2 * i + 1)) for i in range(15)))
+    size = word(size)
+    width = word(1) << width_bits
+    full_lines, last_width = size >> width_bits, size & (width - 1)
+
+    def one_round(number: Word | int, cell: Pair) -> Pair:
+        line, column = cell
+        number = xp.full((1,) * line.ndim, 2 * number, np.uint32)
+        length = full_lines + word(column < last_width)
+        line = rotate(line, (round_function(key, number, column) * length) >> 16, length)
+        length = xp.where(line < full_lines, width, last_width)
+        column = rotate(column, (round_function(key, number + 1, line) * length) >> 16, length)
+        return line, column
+
+    cell = one_round(0, (position >> width_bits, position & (width - 1)))
+    if xp is np or rounds <= _MOST_UNROLLED:
+        for number in range(1, rounds):
+            cell = one_round(number, cell)
+    else:
+        # Small sizes take many rounds, which would be slow to compile if written out.
+        cell = jax.lax.fori_loop(1, rounds, one_round, cell)
+    return rotate((cell[0] << width_bits) | cell[1], scale(fold(key, 0, 0), size), size)

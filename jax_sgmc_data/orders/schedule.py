@@ -1,0 +1,153 @@
+"""An order applied to a row count and a batch size: the cursor, and the batch at a cursor.
+
+A key is `uint32[..., 2]`. A cursor is `uint32[..., 3]`: the high and low word of the epoch, and
+the position within it, in rows. Leading axes broadcast.
+"""
+
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_sgmc_data.frozen import Frozen
+from jax_sgmc_data.orders import words
+from jax_sgmc_data.orders.hashing import Domain, fold, in_domain
+from jax_sgmc_data.orders.words import Pair, Word, namespace, pack, unpack, word
+
+if TYPE_CHECKING:
+    from jax_sgmc_data.orders.order import Order
+
+ROW_LIMIT = 2**31
+
+
+class Draw(NamedTuple):
+    """The rows of a batch, before they are read."""
+
+    row: Any
+    mask: Any
+    weight: Any
+
+
+def check_remainder(remainder: str) -> str:
+    """Returns `remainder` if it is one of the three."""
+    if remainder not in ("carry", "pad", "drop"):
+        raise ValueError(f"remainder must be 'carry', 'pad' or 'drop', but is {remainder!r}.")
+    return str(remainder)
+
+
+def epoch_key(key: Word, epoch: Pair) -> Pair:
+    """The key from which an order makes one epoch of one chain."""
+    high, low = unpack(key)
+    return fold(in_domain((high, low), Domain.ORDER), *epoch)
+
+
+class Schedule(Frozen):
+    """Cuts an order's epochs into batches. Orders with other weights override `draw`."""
+
+    _dynamic: ClassVar[tuple[str, ...]] = ("order",)
+
+    def __init__(
+        self, order: "Order", row_count: int, batch_size: int, epoch_length: int | None = None
+    ) -> None:
+        self.order = order
+        self.remainder = check_remainder(order.remainder)
+        self.row_count = row_count
+        self.batch_size = batch_size
+        self.epoch_length = epoch_length or row_count
+        self.weight_dtype = jax.dtypes.canonicalize_dtype(np.float64)
+        if batch_size > self.epoch_length and self.remainder != "pad" and not order._repeats_rows:
+            raise ValueError(
+                f"{order!r} cannot fill a batch of {batch_size} from {row_count} rows. Use a "
+                "smaller batch_size, remainder='pad' or Replacement()."
+            )
+
+    @property
+    def last_start(self) -> int:
+        """The last position of an epoch at which a batch can start."""
+        return self.epoch_length - (self.batch_size if self.remainder == "drop" else 1)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.last_start // self.batch_size + 1
+
+    def pads(self, position: Any = 0) -> bool:
+        """Whether a chain that stands at `position` can meet a batch with padding."""
+        left = self.epoch_length - np.asarray(position, np.int64)
+        return self.remainder == "pad" and bool(np.any(left % self.batch_size))
+
+    def split(self, cursor: Word) -> tuple[Pair, Word]:
+        """The epoch and the position of a cursor."""
+        high, low, position = unpack(cursor)
+        # A state from a larger dataset must not lead outside this one.
+        return (high, low), namespace(cursor).minimum(position, word(self.last_start))
+
+    def advance(self, cursor: Word, steps: Word | int = 1) -> Word:
+        """The cursor `steps` batches on, for at most 2**31 rows."""
+        epoch, position = self.split(cursor)
+        steps, size = word(steps), word(self.batch_size)
+        ahead = position + steps * size
+        if self.remainder == "carry":
+            laps, position = divmod(ahead, word(self.epoch_length))
+        else:
+            xp = namespace(ahead)
+            # After a change of batch size the current epoch is off the grid of the later ones.
+            left = (word(self.last_start) - position) // size + 1
+            laps, step = divmod(steps - left, word(self.steps_per_epoch))
+            laps = xp.where(steps < left, word(0), laps + 1)
+            position = xp.where(steps < left, ahead, step * size)
+        return pack([*words.add(epoch, laps), position])
+
+    def block(self, key: Word, cursor: Word, steps: int) -> Draw:
+        """The next `steps` batches, on a new axis before the batch axis."""
+        offsets = np.arange(steps, dtype=np.uint32).reshape((1,) * (cursor.ndim - 1) + (-1, 1))
+        return self.draw(key[..., None, :], self.advance(cursor[..., None, :], offsets))
+
+    def seek(self, step: Any) -> Word:
+        """The cursor after `step` batches: a Python int, or integers with a last axis of one."""
+        size, length = self.batch_size, self.epoch_length
+        carry = self.remainder == "carry"
+        if isinstance(step, int):
+            epoch, rest = divmod(step * size, length) if carry else divmod(step, self.steps_per_epoch)
+            cursor = [word(epoch >> 32), word(epoch), word(rest if carry else rest * size)]
+            return np.array(cursor)
+        wide = np.uint64 if step.dtype.itemsize == 8 else np.uint32
+        periods, rest = divmod(step.astype(wide), wide(length if carry else self.steps_per_epoch))
+        high, low, rest = word(periods >> 16 >> 16), word(periods), word(rest)
+        if not carry:
+            return pack([high, low, rest * word(size)])
+        # Every `length` steps are exactly `size` epochs.
+        whole, part = divmod(size, length)
+        laps, position = words.multiply_divide(rest, part, length, (part << 32) // length)
+        epoch = (high * word(size) + words.multiply_high(low, word(size)), low * word(size))
+        return pack([*words.add(epoch, laps + rest * word(whole)), position])
+
+    def slots(self, cursor: Word) -> Word:
+        """The numbers of a batch's slots, shaped to broadcast against the words of `cursor`."""
+        slots = namespace(cursor).arange(self.batch_size, dtype=np.uint32)
+        return slots.reshape((1,) * (cursor.ndim - 1) + (-1,))
+
+    def locate(self, cursor: Word) -> tuple[Pair, Word]:
+        """The epoch and position of each slot. Padding wraps to the start of its own epoch."""
+        epoch, start = self.split(cursor)
+        position = start + self.slots(cursor)
+        if isinstance(position, np.ndarray) and position.max() < self.epoch_length:
+            return epoch, position  # Saves hashing the same epoch for every slot.
+        laps, position = divmod(position, word(self.epoch_length))
+        return words.add(epoch, laps) if self.remainder == "carry" else epoch, position
+
+    def draw(self, key: Word, cursor: Word) -> Draw:
+        """The batch at `cursor`."""
+        epoch, position = self.locate(cursor)
+        row = self.order.rows(epoch_key(key, epoch), position, self.row_count)
+        return self.weigh_equally(row, cursor)
+
+    def weigh_equally(self, row: Word, cursor: Word) -> Draw:
+        """Masks the slots past a padded epoch's end, and shares the row count among the others."""
+        xp = namespace(cursor)
+        if self.remainder != "pad":
+            weight = xp.full(row.shape, self.row_count / self.batch_size, self.weight_dtype)
+            return Draw(row, xp.ones(row.shape, bool), weight)
+        valid = xp.minimum(word(self.epoch_length) - self.split(cursor)[1], word(self.batch_size))
+        mask = self.slots(cursor) < valid
+        weight = self.weight_dtype.type(self.row_count) / valid.astype(self.weight_dtype)
+        return Draw(row, mask, xp.where(mask, weight, 0))

@@ -1,0 +1,150 @@
+"""Arrays in memory, in the forms in which people hold them."""
+
+import mmap
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_sgmc_data.sources.columns import Column, Columns, common_length
+from jax_sgmc_data.sources.fields import PyTree, field_name, map_fields, native, unsupported
+
+
+def take_rows(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """`array[indices]` in native byte order, by the fastest way that the layout allows."""
+    # `take` is up to three times as fast, but first copies all of an array with another layout.
+    plain = array.flags.c_contiguous and array.flags.aligned
+    rows = array.take(indices, axis=0) if plain else array[indices]
+    return rows.astype(native(rows.dtype), copy=False)
+
+
+class ArrayColumn(Column):
+    """A NumPy array, which is not copied."""
+
+    def __init__(self, name: str, array: np.ndarray) -> None:
+        self.name, self.length, self._array = name, len(array), array
+        self.spec = jax.ShapeDtypeStruct(array.shape[1:], native(array.dtype))
+
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        return take_rows(self._array, indices)
+
+    def is_cheap_to_scan(self) -> bool:
+        owner: Any = self._array
+        while getattr(owner, "base", None) is not None:
+            owner = owner.base
+        return not isinstance(owner, mmap.mmap) or super().is_cheap_to_scan()
+
+
+def array_table(tree: PyTree) -> Columns:
+    """The table of a pytree of anything that `as_arrays` takes."""
+    return Columns(map_fields(lambda name, x: ArrayColumn(name, np.asarray(x)), as_arrays(tree)))
+
+
+def as_arrays(tree: PyTree) -> PyTree:
+    """A pytree of equally long NumPy or JAX arrays. Tables of named columns become dicts."""
+    tree = _convert((), tree)
+    fields = jax.tree.leaves_with_path(tree)
+    advice = ""
+    if any(isinstance(key, jax.tree_util.SequenceKey) for path, _ in fields for key in path):
+        advice = (
+            " Each array in a list or tuple counts as a field; if they are the rows of one, pad "
+            "them to one length and np.stack them."
+        )
+    common_length([field_name(path) for path, _ in fields], [len(x) for _, x in fields], advice)
+    return tree
+
+
+def check_unmasked(name: str, value: Any) -> None:
+    """Refuses a masked array with masked entries, whose hidden values would count as data."""
+    if np.ma.is_masked(value):
+        raise ValueError(
+            f"{name} has masked entries. Fill them with .filled(value), and pass the mask as a "
+            "field of its own if the model needs it."
+        )
+
+
+def _convert(prefix: tuple[Any, ...], tree: PyTree) -> PyTree:
+    def convert(path: tuple[Any, ...], value: Any) -> PyTree:
+        members = _members(field_name(prefix + path), value)
+        if members is None:
+            return _array(field_name(prefix + path), value)
+        return _convert(prefix + path, members)
+
+    return jax.tree.map_with_path(convert, tree, is_leaf=_is_values)
+
+
+def _is_values(node: Any) -> bool:
+    """Whether `node` is a list or tuple of values, not of fields."""
+    if type(node) is tuple:
+        return bool(node) and all(map(np.isscalar, node))
+    if type(node) is not list:
+        return False
+    while type(node) in (list, tuple) and node:
+        node = node[0]
+    return node is None or np.isscalar(node) or type(node) in (list, tuple)
+
+
+def _is_pandas(value: Any, *classes: str) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, tuple(getattr(pandas, c) for c in classes))
+
+
+def _members(name: str, value: Any) -> dict[Any, Any] | None:
+    if _is_pandas(value, "DataFrame"):
+        if not value.columns.is_unique:
+            repeated = value.columns[value.columns.duplicated()][0]
+            raise ValueError(f"{name} has several columns named {repeated!r}. Rename them.")
+        sortable = len({type(label) for label in value.columns}) <= 1
+        return {label if sortable else str(label): column for label, column in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype.names:
+        return {member: value[member] for member in value.dtype.names}
+    return dict(value) if isinstance(value, Mapping) else None
+
+
+def _array(name: str, value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        raise ValueError(
+            f"{name} is {value!r}, not an array. To read a file, use from_npy or from_hdf5."
+        )
+    if hasattr(value, "toarray"):
+        raise ValueError(f"{name} is a sparse matrix. Make it dense with .toarray().")
+    if isinstance(value, jax.Array):
+        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            raise ValueError(f"{name} holds typed keys. Pass jax.random.key_data of them.")
+        array = value
+    else:
+        array = _numpy(name, value)
+    if array.ndim == 0:
+        raise ValueError(
+            f"{name} is a single {type(value).__name__}, but a field needs one entry a row. Leave "
+            "it out, or repeat it with np.broadcast_to."
+        )
+    if kind := unsupported(array.dtype):
+        raise ValueError(
+            f"{name} holds {kind}, which JAX cannot. Leave it out, or convert it to numbers "
+            "(labels with np.unique(labels, return_inverse=True))."
+        )
+    return array
+
+
+def _numpy(name: str, value: Any) -> np.ndarray:
+    check_unmasked(name, value)
+    if _is_pandas(value, "Series", "Index"):
+        # NaN is an ordinary float, but NumPy has nothing for a missing integer or category.
+        if value.dtype.kind != "f" and value.isna().any():
+            raise ValueError(f"{name} has missing values. Use .fillna(value) or .dropna().")
+        value = value.to_numpy()
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and array.ndim:
+            array = np.array(array.tolist())
+    except ValueError as error:
+        raise ValueError(
+            f"{name} has rows of different shapes. Pad them to one shape, and pass their lengths "
+            "or a mask as another field."
+        ) from error
+    return array

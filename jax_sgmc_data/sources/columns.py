@@ -1,0 +1,85 @@
+"""A table made of separately stored fields."""
+
+import abc
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jax_sgmc_data.sources.fields import PyTree, narrow, row_bytes
+from jax_sgmc_data.sources.source import Table, slabs
+
+_CHECKED_BYTES = 2**26
+
+
+class Column(abc.ABC):
+    """One field of every row. `name` is how errors refer to it; `spec` describes one row."""
+
+    name: str
+    length: int
+    spec: jax.ShapeDtypeStruct
+    chunk_rows: int | None = None
+
+    @abc.abstractmethod
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        """A new array of the rows at `indices`, in native byte order."""
+
+    def is_cheap_to_scan(self) -> bool:
+        """Whether all values can be read while the user waits for a loader."""
+        return self.length * row_bytes(self.spec) <= _CHECKED_BYTES
+
+    def close(self) -> None:
+        """Closes files. They reopen on the next read."""
+
+
+def common_length(names: Sequence[str], lengths: Sequence[int], advice: str = "") -> int:
+    """The length that all fields must share."""
+    if not names:
+        raise ValueError("the data has no fields. Pass at least one array.")
+    for name, length in zip(names, lengths, strict=True):
+        if length != lengths[0]:
+            raise ValueError(
+                f"{name} has {length} rows, but {names[0].removeprefix('field ')} has "
+                f"{lengths[0]}. All fields need the same length on axis 0.{advice}"
+            )
+    return lengths[0]
+
+
+class Columns(Table):
+    """A pytree of columns of equal length."""
+
+    def __init__(self, tree: PyTree) -> None:
+        self._columns: list[Column]
+        self._columns, self._structure = jax.tree.flatten(tree)
+        self._length = common_length(
+            [column.name for column in self._columns], [column.length for column in self._columns]
+        )
+        self.spec = self._structure.unflatten(column.spec for column in self._columns)
+        chunked = [column for column in self._columns if column.chunk_rows]
+        if chunked:
+            # The widest field is the one that it costs most to read badly.
+            widest = max(chunked, key=lambda column: row_bytes(column.spec))
+            self.chunk_rows = widest.chunk_rows
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, indices: np.ndarray) -> PyTree:
+        return self._structure.unflatten([column.take(indices) for column in self._columns])
+
+    def read_as(self, indices: np.ndarray, spec: PyTree) -> PyTree:
+        fields = zip(self._columns, jax.tree.leaves(spec), strict=True)
+        return self._structure.unflatten([narrow(c.name, c.take(indices), to.dtype) for c, to in fields])
+
+    def check_fits(self, spec: PyTree) -> None:
+        for column, field in zip(self._columns, jax.tree.leaves(spec), strict=True):
+            if field.dtype != column.spec.dtype and column.is_cheap_to_scan():
+                for indices in slabs(self._length, column.spec, column.chunk_rows):
+                    narrow(column.name, column.take(indices), field.dtype)
+
+    def close(self) -> None:
+        for column in self._columns:
+            column.close()
+
+    def __reduce__(self) -> tuple[type, tuple[PyTree]]:
+        return Columns, (self._structure.unflatten(self._columns),)

@@ -1,0 +1,127 @@
+"""NumPy's own files, through memory maps."""
+
+import dataclasses
+import math
+import os
+import struct
+import zipfile
+from typing import IO, Any
+
+import jax
+import numpy as np
+
+from jax_sgmc_data.sources.arrays import ArrayColumn, take_rows
+from jax_sgmc_data.sources.columns import Column, Columns
+from jax_sgmc_data.sources.fields import PyTree, native, unsupported
+from jax_sgmc_data.sources.files import File
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """Where an array lies in a file."""
+
+    file: File
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    order: str
+
+    def view(self, members: tuple[str, ...]) -> np.ndarray:
+        array = self.file.mapped(self.offset, self.shape, self.dtype, self.order)
+        for member in members:
+            array = array[member]
+        return array
+
+
+class _MappedColumn(Column):
+    def __init__(self, name: str, stored: _Stored, members: tuple[str, ...]) -> None:
+        array = stored.view(members)
+        self.name, self.length = name, len(array)
+        self.spec = jax.ShapeDtypeStruct(array.shape[1:], native(array.dtype))
+        self._stored, self._members = stored, members
+
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        with self._stored.file.unchanged(self.name):
+            return take_rows(self._stored.view(self._members), indices)
+
+    def close(self) -> None:
+        self._stored.file.close()
+
+
+def npy_table(paths: PyTree) -> Columns:
+    """The table of a pytree of `.npy` and `.npz` paths."""
+    return Columns(jax.tree.map(_open, paths))
+
+
+def _open(path: Any) -> PyTree:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"from_npy takes paths, not {type(path).__name__}. See from_arrays.")
+    file = File(path)
+    with open(file.path, "rb") as stream:
+        if stream.read(2) != b"PK":
+            stream.seek(0)
+            return _columns(file.name, _header(file.name, file, stream, 0, file.size))
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                return {
+                    entry.filename.removesuffix(".npy"): _member(file, stream, archive, entry)
+                    for entry in archive.infolist()
+                }
+        except zipfile.BadZipFile as error:
+            raise ValueError(f"{file.name} is a damaged .npz file: {error}.") from error
+
+
+def _member(
+    file: File, stream: IO[bytes], archive: zipfile.ZipFile, entry: zipfile.ZipInfo
+) -> PyTree:
+    name = f"{file.name}:{entry.filename.removesuffix('.npy')}"
+    # The data follows the entry's local header, whose last two numbers size its variable parts.
+    stream.seek(entry.header_offset + 26)
+    start = entry.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
+    with archive.open(entry) as member:
+        stored = _header(name, file, member, start, entry.file_size)
+        if entry.compress_type == zipfile.ZIP_STORED:
+            return _columns(name, stored)
+        member.seek(0)
+        return _columns(name, stored, loaded=np.lib.format.read_array(member))
+
+
+def _header(name: str, file: File, stream: IO[bytes], start: int, size: int) -> _Stored:
+    npy = np.lib.format
+    try:
+        first = npy.read_magic(stream) == (1, 0)
+        shape, fortran, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
+            stream
+        )
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array that np.save wrote: {error}") from error
+    if not shape:
+        raise ValueError(f"{name} is a scalar, but a field needs one entry a row. Leave it out.")
+    if dtype.hasobject:
+        raise ValueError(f"{name} holds pickled objects. Save it as an array of numbers.")
+    needed = stream.tell() + math.prod(shape) * dtype.itemsize
+    if size < needed:
+        raise ValueError(f"{name} is truncated: it has {size} of {needed} bytes. Save it again.")
+    return _Stored(file, start + stream.tell(), shape, dtype, "F" if fortran else "C")
+
+
+def _columns(
+    name: str, stored: _Stored, members: tuple[str, ...] = (), loaded: np.ndarray | None = None
+) -> PyTree:
+    array = stored.view(members) if loaded is None else loaded
+    if array.dtype.names:
+        return {
+            member: _columns(
+                f"{name}/{member}",
+                stored,
+                (*members, member),
+                None if loaded is None else loaded[member],
+            )
+            for member in array.dtype.names
+        }
+    if kind := unsupported(array.dtype):
+        raise ValueError(
+            f"{name} holds {kind}, which JAX cannot. Pick the fields that you need from "
+            "np.load(path, mmap_mode='r') and pass them to from_arrays."
+        )
+    return _MappedColumn(name, stored, members) if loaded is None else ArrayColumn(name, loaded)
