@@ -66,7 +66,9 @@ def _cyreal(data: dict[str, Any], batch_size: int, steps: int) -> dict[str, dict
         batch, state, _ = loader.next(state)
         return state, batch
 
-    return {"cyreal": {"next in a scan": next_batch_loop(next_batch, None, state, width, steps // 64)}}
+    return {
+        "cyreal": {"next in a scan": next_batch_loop(next_batch, None, state, width, steps // 64)}
+    }
 
 
 def _datarax(data: dict[str, Any], batch_size: int, steps: int) -> dict[str, dict[str, Case]]:

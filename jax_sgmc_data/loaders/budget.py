@@ -5,7 +5,7 @@ import dataclasses
 _DEFAULT_LIMIT = 2**30
 
 # Large enough to hide the cost of a callback, small enough to stay in the CPU's caches.
-_BLOCK_BYTES = 2**21
+_BLOCK_BYTES = 2**22
 _LONGEST_BLOCK = 1024
 
 # A block in the state, in the loop's working copy, in the callback's result, and on the host.

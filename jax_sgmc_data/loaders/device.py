@@ -1,5 +1,6 @@
 """The loader whose rows live on the device."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,8 @@ import numpy as np
 
 from jax_sgmc_data.loaders.loader import Loader, plan
 from jax_sgmc_data.loaders.loops import even_block
-from jax_sgmc_data.loaders.programs import Programs
-from jax_sgmc_data.loaders.state import Batches, Cache, State
+from jax_sgmc_data.loaders.programs import Programs, apply
+from jax_sgmc_data.loaders.state import Batches, State
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.schedule import Draw, Schedule
 from jax_sgmc_data.orders.shuffle import Shuffle
@@ -64,9 +65,14 @@ class DeviceLoader(Loader):
             lambda x: jax.ShapeDtypeStruct((self.batch_size, *x.shape[1:]), x.dtype), self._rows
         )
 
-    def _batch(self, state: State) -> tuple[Cache | None, Batches]:
-        draw = self._settle(self._schedule.draw(state.key, state.cursor))
-        return state.cache, Batches(jax.tree.map(lambda x: x[draw.row], self._rows), draw)
+    def _next(self, state: State) -> tuple[State, Batches]:
+        cursor, batch = self._run(apply, DeviceLoader._gather, state.key, state.cursor)
+        return dataclasses.replace(state, cursor=cursor), batch
+
+    def _gather(self, key: jax.Array, cursor: jax.Array) -> tuple[jax.Array, Batches]:
+        draw = self._settle(self._schedule.draw(key, cursor))
+        rows = jax.tree.map(lambda x: x[draw.row], self._rows)
+        return self._schedule.advance(cursor), Batches(rows, draw)
 
     def _block(self, schedule: Schedule, key: jax.Array, cursor: jax.Array, length: int) -> Batches:
         draw = self._settle(schedule.block(key, cursor, length))

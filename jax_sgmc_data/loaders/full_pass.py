@@ -31,7 +31,9 @@ def sum_all(fn: Callable[..., Any], loader: "Loader", args: tuple[Any, ...]) -> 
 
     def add_batch(sums: list[Any], batch: Batches, _: None) -> tuple[list[Any], None]:
         terms = jax.tree.leaves(per_row(batch.rows))
-        terms = [jax.vmap(jnp.where, (0, 0, None))(batch.draw.mask, y, y.dtype.type(0)) for y in terms]
+        terms = [
+            jax.vmap(jnp.where, (0, 0, None))(batch.draw.mask, y, y.dtype.type(0)) for y in terms
+        ]
         return [_add(pair, term) for pair, term in zip(sums, terms, strict=True)], None
 
     sums, _ = _scan_rows(loader, add_batch, [(zero, zero) for zero in zeros])

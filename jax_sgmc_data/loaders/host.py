@@ -1,5 +1,6 @@
 """The loader whose rows stay in RAM or on disk."""
 
+import dataclasses
 import functools
 import math
 import secrets
@@ -16,12 +17,13 @@ from jax_sgmc_data.loaders.budget import Budget
 from jax_sgmc_data.loaders.callback import any_lane, call_host
 from jax_sgmc_data.loaders.loader import Loader, plan
 from jax_sgmc_data.loaders.loops import even_block
-from jax_sgmc_data.loaders.programs import Programs
+from jax_sgmc_data.loaders.programs import Programs, apply
 from jax_sgmc_data.loaders.reader import Reader
 from jax_sgmc_data.loaders.state import Batches, Cache, State
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.schedule import ROW_LIMIT, Draw, Schedule
 from jax_sgmc_data.orders.shuffle import Shuffle
+from jax_sgmc_data.orders.words import namespace
 from jax_sgmc_data.sources.fields import PyTree, device_spec, row_bytes
 from jax_sgmc_data.sources.foreign import as_table
 
@@ -38,7 +40,7 @@ class HostLoader(Loader):
         data: A `Dataset`, a `Source` or a pytree of arrays, which is not copied.
         batch_size: The number of rows in a batch.
         order: Which rows come when.
-        cached_batches: The batches in a block. By default a block is about 2 MiB.
+        cached_batches: The batches in a block. By default a block is about 4 MiB.
         prefetch: The most blocks to read ahead. With 0, no thread is started.
         num_workers: The threads that read ahead. More help when `read` waits or decodes.
         memory_limit: The bytes that the blocks of all chains may take together.
@@ -113,29 +115,42 @@ class HostLoader(Loader):
     def _own_cache(self, state: State | None) -> Cache:
         """The state's cache or, if another loader gave it another shape, an empty one."""
         if state is not None and state.cache is not None:
-            block = state.cache.block
-            found = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), block)
-            expected = self._block_spec(len(block.draw.row))
-            if jax.tree.flatten(found) == jax.tree.flatten(expected):
+            if _layout(state.cache.block) == _layout(self._block_spec(state.cache.length)):
                 return state.cache
         return self._empty_cache(())
 
-    def _batch(self, state: State) -> tuple[Cache, Batches]:
-        tag, block = self._own_cache(state)
-        length = len(block.draw.row)
-        here = jnp.concatenate([self._name, state.key, state.cursor])
-        stale = jnp.any(tag[:7] != here) | (tag[7] >= length)
+    def _next(self, state: State) -> tuple[State, Batches]:
+        cache = self._own_cache(state)
+        parts = (cache.tag, state.key, state.cursor)
+        traced = any(isinstance(part, jax.core.Tracer) for part in parts)
+        # Outside jit, a block that passed through a compiled function would be copied each step.
+        if traced or self._is_stale(*map(np.asarray, parts), cache.length):
+            cache = self._run(apply, HostLoader._refill, state.key, state.cursor, cache)
+        cursor, tag, batch = self._run(apply, HostLoader._take, state.cursor, cache)
+        return dataclasses.replace(state, cursor=cursor, cache=Cache(tag, cache.block)), batch
+
+    def _is_stale(self, tag: Any, key: Any, cursor: Any, length: int) -> Any:
+        here = namespace(tag).concatenate([self._name, key, cursor])
+        return (tag[:7] != here).any() | (tag[7] >= length)
+
+    def _refill(self, key: jax.Array, cursor: jax.Array, cache: Cache) -> Cache:
+        stale = self._is_stale(cache.tag, key, cursor, cache.length)
 
         def refill(block: Batches) -> Batches:
-            new = self._fetch(self._schedule, state.key, state.cursor, length, stale)
-            return jax.tree.map(functools.partial(jnp.where, stale), new, block)
+            new = self._fetch(self._schedule, key, cursor, cache.length, stale)
+            # This is `~stale`, in a form that lets XLA drop the merge when there is no vmap.
+            fresh = stale != self._any_chain(stale, cache.length)
+            return jax.tree.map(functools.partial(jnp.where, fresh), block, new)
 
         # Under vmap a per-lane predicate would run the callback on every step.
-        block = lax.cond(self._any_chain(stale, length), refill, lambda block: block, block)
-        slot = jnp.where(stale, 0, tag[7])
-        batch = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, slot, keepdims=False), block)
-        tag = jnp.concatenate([here[:4], self._schedule.advance(state.cursor), slot[None] + 1])
-        return Cache(tag, block), batch
+        block = lax.cond(self._any_chain(stale, cache.length), refill, lambda x: x, cache.block)
+        slot = jnp.where(stale, 0, cache.tag[7:])
+        return Cache(jnp.concatenate([self._name, key, cursor, slot]), block)
+
+    def _take(self, cursor: jax.Array, cache: Cache) -> tuple[jax.Array, jax.Array, Batches]:
+        slot, cursor = cache.tag[7], self._schedule.advance(cursor)
+        batch = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, slot, 0, False), cache.block)
+        return cursor, jnp.concatenate([cache.tag[:4], cursor, slot[None] + 1]), batch
 
     def _block(self, schedule: Schedule, key: jax.Array, cursor: jax.Array, length: int) -> Batches:
         # Always true. It is computed from the key so that the chains get counted.
@@ -153,7 +168,7 @@ class HostLoader(Loader):
         return call_host(read, self._block_spec(length), request)
 
     def _block_length(self, state: State | None, steps: int) -> int:
-        longest = len(self._own_cache(state).block.draw.row)
+        longest = self._own_cache(state).length
         if self._reader.budget.cached_batches:
             return max(1, min(steps, longest))
         return even_block(steps, longest)
@@ -161,3 +176,8 @@ class HostLoader(Loader):
     def _run(self, loop: Callable[..., Any], fn: Any, *args: Any, **options: Any) -> Any:
         self._check_precision()
         return self._programs.get(loop, fn, **options)(*args)
+
+
+def _layout(tree: PyTree) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]

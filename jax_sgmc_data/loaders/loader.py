@@ -51,8 +51,8 @@ class Loader(Frozen, abc.ABC):
         """The shapes and types of a batch, as a pytree of `jax.ShapeDtypeStruct`."""
 
     @abc.abstractmethod
-    def _batch(self, state: State) -> tuple[Cache | None, Batches]:
-        """The batch at `state`, and the cache for the batch after it."""
+    def _next(self, state: State) -> tuple[State, Batches]:
+        """The batch at `state`, and the state after it."""
 
     @abc.abstractmethod
     def _block(self, schedule: Schedule, key: jax.Array, cursor: jax.Array, length: int) -> Batches:
@@ -112,7 +112,7 @@ class Loader(Frozen, abc.ABC):
                 f"{self.observation_count} rows can hold padding, which would count as data. Pass "
                 "information=True and use info.mask or info.weight, or pick another remainder."
             )
-        state, batch = self._run(_apply, _next_batch, state)
+        state, batch = self._next(state)
         return state, (batch.rows, self._information(batch.draw)) if information else batch.rows
 
     def position(self, state: State) -> tuple[Any, Any]:
@@ -259,16 +259,6 @@ class Loader(Frozen, abc.ABC):
                 "this loader was built with jax_enable_x64 on, but is used with it off, which "
                 "would cut its values to 32 bits. Build it under the setting that it runs with."
             )
-
-
-def _apply(fn: Callable[..., Any], *args: Any) -> Any:
-    return fn(*args)
-
-
-def _next_batch(loader: Loader, state: State) -> tuple[State, Batches]:
-    cache, batch = loader._batch(state)
-    cursor = loader._schedule.advance(state.cursor)
-    return dataclasses.replace(state, cursor=cursor, cache=cache), batch
 
 
 def _check_state(state: Any, one_chain_for: str | None = None) -> None:

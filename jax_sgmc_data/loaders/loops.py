@@ -102,7 +102,15 @@ def scan(
             return loader._block(schedule, state.key, cursor, length)
 
         return scan_blocks(
-            body, fetch, schedule.advance, state.cursor, carry, xs, steps=steps, block=block, **options
+            body,
+            fetch,
+            schedule.advance,
+            state.cursor,
+            carry,
+            xs,
+            steps=steps,
+            block=block,
+            **options,
         )
 
     def keep_all(carry: PyTree, batch: Batches, x: PyTree) -> tuple[PyTree, PyTree]:
@@ -124,7 +132,9 @@ def scan(
         if thin > 1:
             # Each step overwrites its group's entry, which leaves that of the group's last step.
             if steps >= thin:
-                kept = jax.tree.map(lambda k, y: k.at[done // thin].set(y, mode="drop"), kept, output)
+                kept = jax.tree.map(
+                    lambda k, y: k.at[done // thin].set(y, mode="drop"), kept, output
+                )
             output = None
         return (done + 1, carry, kept), output
 

@@ -35,3 +35,8 @@ class Programs:
             program.__name__ = loop.__name__
             programs[key] = jax.jit(program)
         return programs[key]
+
+
+def apply(fn: Callable[..., Any], *args: Any) -> Any:
+    """The `loop` that only calls `fn`."""
+    return fn(*args)

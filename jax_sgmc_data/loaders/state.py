@@ -44,6 +44,10 @@ class Cache(NamedTuple):
     tag: jax.Array
     block: Batches
 
+    @property
+    def length(self) -> int:
+        return self.block.draw.row.shape[-2]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

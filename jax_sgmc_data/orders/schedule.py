@@ -84,12 +84,17 @@ class Schedule(Frozen):
     def advance(self, cursor: Word, steps: Word | int = 1) -> Word:
         """The cursor `steps` batches on, for at most 2**31 rows."""
         epoch, position = self.split(cursor)
+        single = isinstance(steps, int) and steps == 1 and self.batch_size <= self.epoch_length
         steps, size = word(steps), word(self.batch_size)
         ahead = position + steps * size
-        if self.remainder == "carry":
+        xp = namespace(ahead)
+        if single:  # Without a division, XLA needs one kernel for this, not three.
+            laps = word(ahead > word(self.last_start))
+            carried = ahead - word(self.epoch_length) if self.remainder == "carry" else word(0)
+            position = xp.where(laps, carried, ahead)
+        elif self.remainder == "carry":
             laps, position = divmod(ahead, word(self.epoch_length))
         else:
-            xp = namespace(ahead)
             # After a change of batch size the current epoch is off the grid of the later ones.
             left = (word(self.last_start) - position) // size + 1
             laps, step = divmod(steps - left, word(self.steps_per_epoch))
@@ -107,7 +112,9 @@ class Schedule(Frozen):
         size, length = self.batch_size, self.epoch_length
         carry = self.remainder == "carry"
         if isinstance(step, int):
-            epoch, rest = divmod(step * size, length) if carry else divmod(step, self.steps_per_epoch)
+            epoch, rest = (
+                divmod(step * size, length) if carry else divmod(step, self.steps_per_epoch)
+            )
             cursor = [word(epoch >> 32), word(epoch), word(rest if carry else rest * size)]
             return np.array(cursor)
         wide = np.uint64 if step.dtype.itemsize == 8 else np.uint32

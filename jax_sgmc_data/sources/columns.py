@@ -69,7 +69,9 @@ class Columns(Table):
 
     def read_as(self, indices: np.ndarray, spec: PyTree) -> PyTree:
         fields = zip(self._columns, jax.tree.leaves(spec), strict=True)
-        return self._structure.unflatten([narrow(c.name, c.take(indices), to.dtype) for c, to in fields])
+        return self._structure.unflatten(
+            [narrow(c.name, c.take(indices), to.dtype) for c, to in fields]
+        )
 
     def check_fits(self, spec: PyTree) -> None:
         for column, field in zip(self._columns, jax.tree.leaves(spec), strict=True):
