@@ -35,6 +35,20 @@ def check_remainder(remainder: str) -> str:
     return str(remainder)
 
 
+def check_length(name: str, length: int, row_count: int) -> None:
+    """Refuses an order whose `name` do not have one entry a row."""
+    if length != row_count:
+        raise ValueError(
+            f"the order has {length} {name}, but the data has {row_count} rows. Give one for each "
+            "row of the data that the loader gets, after any split or selection."
+        )
+
+
+def whole_batches(steps: int, batch_size: int) -> int:
+    """The length of an epoch of `steps` batches, or of as many as a cursor can count."""
+    return min(steps, ROW_LIMIT // batch_size) * batch_size
+
+
 def epoch_key(key: Word, epoch: Pair) -> Pair:
     """The key from which an order makes one epoch of one chain."""
     high, low = unpack(key)
@@ -81,6 +95,11 @@ class Schedule(Frozen):
         # A state from a larger dataset must not lead outside this one.
         return (high, low), namespace(cursor).minimum(position, word(self.last_start))
 
+    def split_steps(self, cursor: Word) -> tuple[Pair, Word]:
+        """The epoch of a cursor, and the number of whole batches before it in that epoch."""
+        epoch, position = self.split(cursor)
+        return epoch, position // word(self.batch_size)
+
     def advance(self, cursor: Word, steps: Word | int = 1) -> Word:
         """The cursor `steps` batches on, for at most 2**31 rows."""
         epoch, position = self.split(cursor)
@@ -125,8 +144,8 @@ class Schedule(Frozen):
         # Every `length` steps are exactly `size` epochs.
         whole, part = divmod(size, length)
         laps, position = words.multiply_divide(rest, part, length, (part << 32) // length)
-        epoch = (high * word(size) + words.multiply_high(low, word(size)), low * word(size))
-        return pack([*words.add(epoch, laps + rest * word(whole)), position])
+        epochs = (high * word(size) + words.multiply_high(low, word(size)), low * word(size))
+        return pack([*words.add(epochs, laps + rest * word(whole)), position])
 
     def slots(self, cursor: Word) -> Word:
         """The numbers of a batch's slots, shaped to broadcast against the words of `cursor`."""

@@ -38,6 +38,11 @@ def pack(words: Sequence[Word]) -> Word:
     return xp.concatenate(xp.broadcast_arrays(*words), axis=-1)
 
 
+def look_up(table: Any, index: Word) -> Any:
+    """`table[index]`, for an index that is known to be in range."""
+    return namespace(table, index).take(table, index, axis=0, mode="clip")
+
+
 def add(number: Pair, amount: Word) -> Pair:
     """Adds a word to a 64-bit number."""
     low = number[1] + amount

@@ -1,0 +1,163 @@
+"""Stratified sampling."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_sgmc_data.orders import words
+from jax_sgmc_data.orders.hashing import fold
+from jax_sgmc_data.orders.order import Order
+from jax_sgmc_data.orders.permutation import permute
+from jax_sgmc_data.orders.proportions import proportions
+from jax_sgmc_data.orders.quotas import apportion, interleave
+from jax_sgmc_data.orders.schedule import (
+    ROW_LIMIT,
+    Draw,
+    Schedule,
+    check_length,
+    epoch_key,
+    whole_batches,
+)
+from jax_sgmc_data.orders.words import Word, look_up, namespace, word
+
+# The same for classes of any size, so that other labels neither compile again nor slow the step.
+_ROUNDS = 6
+
+
+class Stratified(Order):
+    """Gives each class a fixed quota of every batch, and at least one row.
+
+    Each class goes through its own rows in random order, and is reshuffled when they run out.
+    `info.weight` is the size of the row's class over its quota. An epoch is as many batches as
+    it would take to hold all rows.
+
+    Args:
+        labels: The class of each row: numbers, booleans or strings.
+        shares: How to divide a batch, on any scale: a mapping from each label, or a sequence in
+            the order of the sorted labels. By default, each class's share of the rows.
+
+    >>> labels = np.array(["rare"] * 10 + ["common"] * 90)
+    >>> order = jsd.Stratified(labels, shares={"rare": 1, "common": 1})
+    >>> loader = jsd.DeviceLoader(np.arange(100), batch_size=4, order=order)
+    >>> _, (batch, info) = loader.get_batch(loader.init_state(0), information=True)
+    >>> sorted(zip(labels[batch].tolist(), info.weight.tolist()))
+    [('common', 45.0), ('common', 45.0), ('rare', 5.0), ('rare', 5.0)]
+    """
+
+    _dynamic = ("_members", "_sizes", "_shares")
+    _any_batch_size = False
+
+    def __init__(self, labels: Any, shares: Any = None) -> None:
+        classes, members, sizes = _group(labels)
+        self._members, self._sizes = word(members), word(sizes)
+        self._shares = word(sizes if shares is None else _whole_shares(shares, classes.tolist()))
+
+    def _schedule(self, row_count: int, batch_size: int) -> Schedule:
+        check_length("labels", len(self._members), row_count)
+        if len(self._sizes) > batch_size:
+            raise ValueError(
+                f"labels have {len(self._sizes)} classes, but batch_size is {batch_size}. Every "
+                "batch holds a row of each class, so use a larger batch or merge classes."
+            )
+        return _Streams(self, row_count, batch_size)
+
+    def __repr__(self) -> str:
+        return f"Stratified(<{len(self._members)} labels in {len(self._sizes)} classes>)"
+
+
+class _Slots(NamedTuple):
+    """One entry for each slot of a batch, about the slot's class."""
+
+    first: Word
+    """Where the class starts among the members. It also names the class's stream."""
+    size: Word
+    quota: Word
+    rank: Word
+    """Which of the class's slots this is."""
+    passes: Word
+    """An epoch takes this many whole passes through the class, and `extra` more rows."""
+    extra: Word
+    ratio: Word
+    """For `multiply_divide` by `extra` and `size`."""
+
+
+class _Streams(Schedule):
+    """Each class is an endless stream of shuffled passes, of which a batch takes the next few."""
+
+    _dynamic = ("order", "layout", "weights")
+    order: Stratified
+
+    def __init__(self, order: Stratified, row_count: int, batch_size: int) -> None:
+        length = whole_batches(-(-row_count // batch_size), batch_size)
+        super().__init__(order, row_count, batch_size, length)
+        sizes = np.asarray(order._sizes, np.int64)
+        quotas = apportion(np.asarray(order._shares), batch_size)
+        owner, rank = interleave(quotas)
+        first, size, quota = (np.cumsum(sizes) - sizes)[owner], sizes[owner], quotas[owner]
+        passes, extra = np.divmod(self.steps_per_epoch * quota, size)
+        columns = (first, size, quota, rank, passes, extra, (extra << 32) // size)
+        self.layout = _Slots(*map(word, columns))
+        self.weights = (size / quota).astype(self.weight_dtype)
+
+    def draw(self, key: Word, cursor: Word) -> Draw:
+        xp = namespace(key, cursor)
+        (era, epoch), step = self.split_steps(cursor)
+        slots = self.slots(cursor)
+        slot = _Slots(*(column.reshape(slots.shape) for column in self.layout))
+        # The streams start afresh every 2**32 epochs, which keeps the count of passes in 64 bits.
+        laps, position = words.multiply_divide(epoch, slot.extra, slot.size, slot.ratio)
+        more, position = divmod(position + step * slot.quota + slot.rank, slot.size)
+        passes = (words.multiply_high(epoch, slot.passes), epoch * slot.passes)
+        passes = words.add(words.add(passes, laps), more)
+        stream = fold(epoch_key(key, (era, slot.first)), *passes)
+        member = slot.first + permute(stream, position, slot.size, _ROUNDS)
+        # A random turn gives each slot each class in proportion, so any slice is unbiased too.
+        turn = fold(epoch_key(key, (era, word(ROW_LIMIT))), epoch, step)
+        size = word(self.batch_size)
+        turned = words.rotate(slots, words.scale(turn, size), size)
+        row = look_up(self.order._members, xp.take_along_axis(member, turned, axis=-1))
+        return Draw(row, xp.ones(row.shape, bool), look_up(self.weights, turned))
+
+
+def _group(labels: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The sorted classes, the row numbers class by class, and the size of each class."""
+    labels = np.asarray(labels)
+    if labels.ndim != 1 or not labels.size:
+        raise ValueError(
+            f"labels must have one entry a row, but have shape {labels.shape}. Flatten a column "
+            "with ravel(), and turn one-hot labels into numbers with argmax(axis=1)."
+        )
+    try:
+        missing = np.flatnonzero(labels != labels)
+        members = np.argsort(labels, kind="stable")
+    except TypeError as error:
+        raise TypeError(
+            f"labels cannot be sorted: {error}. Use only numbers or only strings, none missing."
+        ) from error
+    if missing.size:
+        raise ValueError(
+            f"labels[{missing[0]}] is {labels[missing[0]]}, but every row needs a class. Give the "
+            "rows without one a label of their own."
+        )
+    labels = labels[members]
+    starts = np.flatnonzero(np.append(True, labels[1:] != labels[:-1]))
+    return labels[starts], members, np.diff(starts, append=len(labels))
+
+
+def _whole_shares(shares: Any, classes: list[Any]) -> np.ndarray:
+    """The share of each class as an integer, which no change of float precision can alter."""
+    if hasattr(shares, "keys"):  # Also a pandas Series, whose order is not that of the labels.
+        shares = dict(shares)
+        if set(shares) != set(classes):
+            raise ValueError(
+                f"shares has the keys {list(shares)!r:.200}, but the labels are {classes!r:.200}. "
+                "Give one share for each label."
+            )
+        shares = [shares[label] for label in classes]
+    if np.ndim(shares) == 1 and len(shares) != len(classes):
+        raise ValueError(
+            f"shares has {len(shares)} entries, but labels have {len(classes)} classes. Give one "
+            f"share for each of {classes!r:.200}."
+        )
+    values = proportions("shares", shares, zero=False, keys=classes)
+    return np.ceil(values / values.max() * 2**31).clip(1)
