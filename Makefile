@@ -1,0 +1,57 @@
+# Each job makes its own virtual environment under .venvs/, one for each version of Python.
+#
+#   make test PYTHON=python3.13       another interpreter
+#   make test ARGS="tests/orders -x"  arguments for pytest
+#   make demo ARGS="--hdf5 mine.h5"   arguments for the demo
+#   make bench BENCHMARKS=hdf5        some of the benchmarks
+
+PYTHON ?= python3
+WORKERS ?= 2
+BENCHMARKS ?= loops scaling orders compat hdf5
+VENVS := .venvs/$(shell "$(PYTHON)" -c 'import platform; print(platform.python_version())')
+
+.PHONY: help demo fashion-mnist test lint types format bench clean
+
+help:
+	@echo "make demo           sample a posterior with SGLD, from the device and from HDF5"
+	@echo "make fashion-mnist  sample from Fashion-MNIST, stored as compressed HDF5"
+	@echo "make test           run the tests and the examples in the docs"
+	@echo "make lint           check with ruff and mypy"
+	@echo "make format         let ruff mend what it can"
+	@echo "make bench          time the loaders beside other libraries"
+	@echo "make clean          remove the environments and all output"
+
+demo: $(VENVS)/examples/installed
+	$(<D)/bin/python examples/demo.py $(ARGS)
+
+fashion-mnist: $(VENVS)/examples/installed
+	$(<D)/bin/python examples/fashion_mnist.py $(ARGS)
+
+test: $(VENVS)/test/installed
+	$(<D)/bin/python -m pytest -n $(WORKERS) $(ARGS)
+
+lint: $(VENVS)/lint/installed
+	$(<D)/bin/ruff check
+	$(<D)/bin/ruff format --check
+	$(<D)/bin/python -m mypy
+
+types: $(VENVS)/lint/installed
+	$(<D)/bin/python -m mypy
+
+format: $(VENVS)/lint/installed
+	$(<D)/bin/ruff check --fix-only
+	$(<D)/bin/ruff format
+
+bench: $(VENVS)/bench/installed
+	for name in $(BENCHMARKS); do $(<D)/bin/python -m benchmarks.$$name $(ARGS) || exit; done
+
+clean:
+	rm -rf .venvs .mypy_cache .pytest_cache .ruff_cache build dist out
+
+# An environment is named for the extra that it holds. An interrupted install leaves no stamp.
+$(VENVS)/%/installed: pyproject.toml
+	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	    { echo "$(PYTHON) is not Python 3.11 or later. Name one with PYTHON=." >&2; exit 1; }
+	"$(PYTHON)" -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[$*]"
+	@touch $@
