@@ -1,0 +1,134 @@
+"""What importing the package does, and how its parts depend on each other."""
+
+import ast
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jax_sgmc_data as jsd
+
+PACKAGE = Path(jsd.__file__).parent
+EXTRAS = {
+    *("anndata", "blackjax", "datasets", "hdf5plugin", "hdf5storage", "jax_sgmc", "matplotlib"),
+    *("netCDF4", "numpyro", "optax", "orbax", "pandas", "pytest", "scipy", "sklearn", "tables"),
+}
+
+# Prints what the statement in its argument changes, beyond what importing JAX does.
+PROBE = """
+import json, os, sys, threading
+import jax
+from jax._src.xla_bridge import backends_are_initialized
+
+def snapshot():
+    return {
+        "backend": {"started"} if backends_are_initialized() else set(),
+        "threads": {thread.name for thread in threading.enumerate()},
+        "settings": {f"{name}={value}" for name, value in jax.config.values.items()},
+        "environment": {f"{name}={value}" for name, value in os.environ.items()},
+        "modules": {name.partition(".")[0] for name in sys.modules},
+    }
+
+before, known = snapshot(), set(jax.config.values)
+exec(sys.argv[1])
+changes = {kind: sorted(now - before[kind]) for kind, now in snapshot().items()}
+# A module of JAX may define a setting when it is imported, which changes none.
+changes["settings"] = [text for text in changes["settings"] if text.partition("=")[0] in known]
+print(json.dumps(changes))
+"""
+
+
+def side_effects(statement):
+    # This process has imported the package already, so its variables would hide a change.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
+    command = [sys.executable, "-c", PROBE, statement]
+    done = subprocess.run(
+        command, cwd=PACKAGE.parent, env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    changes = json.loads(done.stdout)
+    changes["modules"] = sorted(EXTRAS.intersection(changes["modules"]))
+    return {kind: found for kind, found in changes.items() if found}
+
+
+def modules():
+    """The dotted name and path of each module of the package."""
+    for path in sorted(PACKAGE.rglob("*.py")):
+        yield ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts), path
+
+
+def test_importing_starts_nothing_changes_nothing_and_needs_no_extra():
+    names = [name.removesuffix(".__init__") for name, _ in modules() if "__main__" not in name]
+    assert side_effects(f"import {', '.join(names)}") == {}
+
+
+def test_each_kind_of_side_effect_would_be_seen():
+    statement = (
+        "import pytest; jax.devices(); jax.config.update('jax_debug_nans', True); "
+        "os.environ['XLA_FLAGS'] = ''; "
+        "threading.Thread(target=threading.Event().wait, name='idle', daemon=True).start()"
+    )
+    found = side_effects(statement)
+    assert found["backend"] == ["started"]
+    assert "idle" in found["threads"]
+    assert "jax_debug_nans=True" in found["settings"]
+    assert "XLA_FLAGS=" in found["environment"]
+    assert "pytest" in found["modules"]
+
+
+def imported_parts(module, source):
+    """The first-level parts of the package that a module imports, at any depth of its code."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            relative = "." * node.level + (node.module or "")
+            base = importlib.util.resolve_name(relative, module.rpartition(".")[0])
+            names += [f"{base}.{alias.name}" for alias in node.names]
+    paths = [[*name.split("."), "__init__"] for name in names]
+    return {path[1] for path in paths if path[0] == "jax_sgmc_data"}
+
+
+def backward_imports(module, source):
+    """Imports must point from the rest to `loaders`, and from there to `orders` and `sources`."""
+    part = module.split(".")[1]
+    imported = imported_parts(module, source) - {part}
+    ground = {"arguments", "frozen"}
+    allowed = {
+        **dict.fromkeys([*ground, "orders", "sources"], ground),
+        "loaders": ground | {"orders", "sources"},
+        "__init__": imported - {"cli"},
+        "__main__": {"cli"},
+    }
+    return imported - allowed.get(part, imported - {"cli", "compat"})
+
+
+def test_imports_point_one_way():
+    found = {name: backward_imports(name, path.read_text("utf-8")) for name, path in modules()}
+    assert "jax_sgmc_data.loaders.host" in found
+    assert {name: parts for name, parts in found.items() if parts} == {}
+
+
+@pytest.mark.parametrize(
+    ("module", "source", "part"),
+    [
+        ("orders.shuffle", "from jax_sgmc_data.sources.npy import npy_table", "sources"),
+        ("sources.npy", "def read():\n    from ..loaders import host", "loaders"),
+        ("sources.__init__", "from .. import orders", "orders"),
+        ("loaders.host", "import jax_sgmc_data.dataset", "dataset"),
+        ("loaders.host", "import jax_sgmc_data as jsd", "__init__"),
+        ("dataset", "from jax_sgmc_data import compat", "compat"),
+        ("__init__", "from jax_sgmc_data.cli import main", "cli"),
+    ],
+)
+def test_an_import_against_the_direction_would_be_seen(module, source, part):
+    assert backward_imports(f"jax_sgmc_data.{module}", source) == {part}
+
+
+def test_every_public_name_exists_and_is_documented():
+    assert [name for name in jsd.__all__ if not getattr(jsd, name).__doc__] == []
