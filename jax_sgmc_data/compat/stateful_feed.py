@@ -1,0 +1,118 @@
+"""Blocks of a user's own host loader, which moves on with every `get_batches`."""
+
+import collections
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import io_callback
+
+from jax_sgmc_data.compat.abstract import HostDataLoader
+from jax_sgmc_data.compat.cache import CacheState, Feed
+from jax_sgmc_data.sources.fields import PyTree
+
+_COUNT = jax.ShapeDtypeStruct((), np.int32)
+
+# One for all feeds, since several may share a loader that is not safe under threads.
+_lock = threading.RLock()
+
+
+class StatefulFeed(Feed):
+    """Calls `get_batches` through `io_callback`. A state's token shows whether it is the latest."""
+
+    def __init__(self, loader: HostDataLoader, cache_size: int, mb_size: int, strict: bool) -> None:
+        super().__init__(loader, cache_size, mb_size)
+        self._strict = strict
+        self._served: collections.Counter[int] = collections.Counter()
+        self._for_replicas: dict[tuple[int, int], list[Any]] = {}
+        self._idle: list[tuple[int, int]] = []
+        self._lent_blocks: dict[int, PyTree] = {}
+
+    def start(self, ordered: bool, **options: Any) -> CacheState:
+        with _lock, jax.ensure_compile_time_eval():
+            chain_id = self._register(ordered, options)
+            block, token = self._read(chain_id)
+        return self._new_state(block, chain_id, token=token)
+
+    def release(self) -> None:
+        with _lock:
+            self._for_replicas.clear()
+            self._idle.clear()
+            self._lent_blocks.clear()
+
+    def borrow(self, run: Callable[[CacheState], tuple[CacheState, Any]]) -> Any:
+        """The result of a full pass `run` on an ordered chain that no other pass is using."""
+        spec = CacheState(None, self.block_spec[0], *[_COUNT] * 3, None, self.block_spec[1], _COUNT)
+        state, result = run(io_callback(self._lend, spec))
+        # The host still has the block. As an argument, a large one could deadlock.
+        io_callback(self._take_back, None, state.chain_id, state.current_line)
+        return result
+
+    def _lend(self) -> CacheState:
+        with _lock:
+            if self._idle:
+                chain_id, line = self._idle.pop()
+            else:
+                chain_id, line = self._register(True, {}), 0
+                self._lent_blocks[chain_id] = self._read(chain_id)[0]
+            rows, mask = self._lent_blocks[chain_id]
+            *counts, token = np.int32([self.cache_size, line, chain_id, self._served[chain_id]])
+        return CacheState(None, rows, *counts, valid=mask, token=token)
+
+    def _take_back(self, chain_id: Any, line: Any) -> None:
+        with _lock:
+            if int(np.asarray(chain_id)) in self._lent_blocks:
+                self._idle.append((int(np.asarray(chain_id)), int(np.asarray(line))))
+
+    def _fetch(self, state: CacheState, needed: jax.Array, device_count: int) -> CacheState:
+        serve = functools.partial(self._serve, device_count)
+        (rows, mask), token = io_callback(
+            serve, (self.block_spec, _COUNT), state.chain_id, state.token, needed
+        )
+        return state._replace(cached_batches=rows, valid=mask, token=token)
+
+    def _serve(self, device_count: int, *request: Any) -> tuple[PyTree, np.int32]:
+        chain_id, token, needed = (int(np.asarray(x)) for x in request)
+        if not needed:
+            return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.block_spec), np.int32(0)
+        with _lock:
+            answers = self._for_replicas.pop((chain_id, token), None)
+            if answers is None:
+                if token != self._served[chain_id]:
+                    self._report_old_state(chain_id)
+                answers = [self._read(chain_id)] * device_count
+            if len(answers) > 1:
+                self._for_replicas[chain_id, token] = answers[1:]
+            return answers[0]
+
+    def _report_old_state(self, chain_id: int) -> None:
+        message = (
+            f"chain {chain_id} was drawn from with an old state, which "
+            f"{type(self.loader).__name__} cannot replay. Go on from the state that the last call "
+            "returned, and pass device_count if several devices run copies of it."
+        )
+        if self._strict:
+            raise RuntimeError(message)
+        warnings.warn(message, stacklevel=1)
+
+    def _read(self, chain_id: int) -> tuple[PyTree, np.int32]:
+        rows, mask = self.loader.get_batches(chain_id)
+        if mask is None:
+            mask = np.ones(self.block_spec[1].shape, bool)
+        # Copies, since the loader may use its buffers again.
+        block = jax.tree.map(np.array, rows), np.array(mask, bool)
+        found, promised = (jax.tree.map(lambda x: x.shape, b) for b in (block, self.block_spec))
+        if found != promised:
+            raise ValueError(
+                f"{type(self.loader).__name__}.get_batches returned batches and a mask of shapes "
+                f"{found}, but its _format promises {promised}."
+            )
+        block = self._fitted(block[0]), block[1]
+        self._served[chain_id] += 1
+        if chain_id in self._lent_blocks:
+            self._lent_blocks[chain_id] = block
+        return block, np.int32(self._served[chain_id])
