@@ -1,25 +1,40 @@
 """Minibatches from inside compiled JAX code. The names in `__all__` are the public interface."""
 
-from jax_sgmc_data.dataset import Dataset, from_arrays, from_npy
+from jax_sgmc_data import estimators
+from jax_sgmc_data.dataset import Dataset, from_arrays, from_hdf5, from_npy
 from jax_sgmc_data.loaders.device import DeviceLoader
 from jax_sgmc_data.loaders.host import HostLoader
 from jax_sgmc_data.loaders.state import MiniBatchInformation
+from jax_sgmc_data.orders.block_shuffle import BlockShuffle
+from jax_sgmc_data.orders.order import Order
+from jax_sgmc_data.orders.poisson import Poisson
 from jax_sgmc_data.orders.replacement import Replacement
 from jax_sgmc_data.orders.sequential import Sequential
 from jax_sgmc_data.orders.shuffle import Shuffle
+from jax_sgmc_data.orders.stratified import Stratified
+from jax_sgmc_data.orders.symmetric import Symmetric
+from jax_sgmc_data.orders.weighted import Weighted
 from jax_sgmc_data.sources.source import Source
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BlockShuffle",
     "Dataset",
     "DeviceLoader",
     "HostLoader",
     "MiniBatchInformation",
+    "Order",
+    "Poisson",
     "Replacement",
     "Sequential",
     "Shuffle",
     "Source",
+    "Stratified",
+    "Symmetric",
+    "Weighted",
+    "estimators",
     "from_arrays",
+    "from_hdf5",
     "from_npy",
 ]

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.sources.arrays import array_table
-from jax_sgmc_data.sources.fields import PyTree
+from jax_sgmc_data.sources.fields import PyTree, describe
 from jax_sgmc_data.sources.foreign import as_table
+from jax_sgmc_data.sources.hdf5.table import hdf5_table
 from jax_sgmc_data.sources.npy import npy_table
 from jax_sgmc_data.sources.source import Source
 
@@ -49,8 +50,7 @@ class Dataset:
         return self._table.read(indices.astype(np.int64))
 
     def __repr__(self) -> str:
-        fields = jax.tree.map(lambda field: f"{field.dtype}{list(field.shape)}", self._table.spec)
-        return f"Dataset({len(self)} rows of {fields})"
+        return f"Dataset({len(self)} rows of {describe(self._table.spec)})"
 
 
 def from_arrays(tree: PyTree) -> Dataset:
@@ -75,3 +75,33 @@ def from_npy(path_or_tree_of_paths: PyTree) -> Dataset:
     Dataset(3 rows of {'x': 'float32[2]'})
     """
     return Dataset(npy_table(path_or_tree_of_paths))
+
+
+def from_hdf5(
+    path_or_paths_or_group: Any,
+    fields: Any = None,
+    *,
+    group: str = "/",
+    axis: int = 0,
+    memory_map: bool = True,
+) -> Dataset:
+    """A dataset over HDF5 files, whose rows stay on disk.
+
+    Args:
+        path_or_paths_or_group: A path; a glob, whose files are taken in natural order; a list of
+            paths; or an open `h5py.File` or group, which stays the caller's to close.
+        fields: A list of dataset names, which gives a dict, or a name, dict or tuple of names,
+            which gives a batch that shape. A compound's member is named `dataset/member`. By
+            default, every dataset under `group`.
+        group: The group from which names start.
+        axis: The axis that counts the rows. For MATLAB's rows it is -1.
+        memory_map: False reads with system calls instead. That is slower, but a file that shrinks
+            during a read then gives an error, where a map would kill the process.
+
+    >>> import h5py
+    >>> with h5py.File("data.h5", "w") as file:
+    ...     file["x"], file["y"] = np.zeros((3, 2), np.float32), np.zeros(3, np.int8)
+    >>> jsd.from_hdf5("data.h5", {"features": "x"})
+    Dataset(3 rows of {'features': 'float32[2]'})
+    """
+    return Dataset(hdf5_table(path_or_paths_or_group, fields, group, axis, memory_map))

@@ -14,6 +14,8 @@ _COPIES = 4
 # `jax.vmap(loader.init_state)` hides the number of chains, so a block leaves room for this many.
 _UNSEEN_CHAINS = 16
 
+_MOST_SEQUENCES = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
@@ -55,6 +57,10 @@ class Budget:
                 f"memory_limit is {self.memory_limit}. Raise it, or use {remedy}."
             )
 
-    def spare_blocks(self, chains: int, length: int) -> int:
-        """How many blocks, each for all chains, fit beside the ones in use."""
-        return max(0, self.total // (chains * length * self.batch_bytes) - _COPIES)
+    def divide(self, chains: int, length: int) -> tuple[int, int]:
+        """How many blocks of all chains may wait unclaimed, and the bytes left for chunks."""
+        block_bytes = chains * length * self.batch_bytes
+        spare = max(0, self.total // block_bytes - _COPIES)
+        # Chains that run apart, in turns or on threads, each keep a read-ahead if it fits.
+        waiting = min(spare, max(self.prefetch, min(spare // 32, _MOST_SEQUENCES * self.prefetch)))
+        return waiting, max(0, self.total - (_COPIES + waiting) * block_bytes)

@@ -56,7 +56,7 @@ def call_host(fn: Callable[[np.ndarray], PyTree], spec: PyTree, request: jax.Arr
         received = buffer_callback(answer_in_place, wire, vmap_method="broadcast_all")(request)
     else:
         received = jax.pure_callback(answer, wire, request, vmap_method="broadcast_all")
-    return structure.unflatten(map(_from_wire, received, fields))
+    return jax.tree.unflatten(structure, map(_from_wire, received, fields))
 
 
 def _wire_spec(field: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

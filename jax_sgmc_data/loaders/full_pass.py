@@ -37,7 +37,7 @@ def sum_all(fn: Callable[..., Any], loader: "Loader", args: tuple[Any, ...]) -> 
         return [_add(pair, term) for pair, term in zip(sums, terms, strict=True)], None
 
     sums, _ = _scan_rows(loader, add_batch, [(zero, zero) for zero in zeros])
-    return structure.unflatten(_total(*pair) for pair in sums)
+    return jax.tree.unflatten(structure, [_total(*pair) for pair in sums])
 
 
 def _scan_rows(loader: "Loader", body: Any, carry: PyTree) -> tuple[PyTree, PyTree]:

@@ -43,7 +43,8 @@ class HostLoader(Loader):
         cached_batches: The batches in a block. By default a block is about 4 MiB.
         prefetch: The most blocks to read ahead. With 0, no thread is started.
         num_workers: The threads that read ahead. More help when `read` waits or decodes.
-        memory_limit: The bytes that the blocks of all chains may take together.
+        memory_limit: The bytes that the blocks of all chains and the decoded chunks may take
+            together. Without one, the loader aims at 1 GiB.
 
     >>> with jsd.HostLoader(np.arange(6), batch_size=3, order=jsd.Sequential()) as loader:
     ...     state, batch = loader.get_batch(loader.init_state(0))
@@ -114,9 +115,9 @@ class HostLoader(Loader):
 
     def _own_cache(self, state: State | None) -> Cache:
         """The state's cache or, if another loader gave it another shape, an empty one."""
-        if state is not None and state.cache is not None:
-            if _layout(state.cache.block) == _layout(self._block_spec(state.cache.length)):
-                return state.cache
+        cache = state.cache if state else None
+        if cache and _layout(cache.block) == _layout(self._block_spec(cache.length)):
+            return cache
         return self._empty_cache(())
 
     def _next(self, state: State) -> tuple[State, Batches]:
@@ -124,17 +125,17 @@ class HostLoader(Loader):
         parts = (cache.tag, state.key, state.cursor)
         traced = any(isinstance(part, jax.core.Tracer) for part in parts)
         # Outside jit, a block that passed through a compiled function would be copied each step.
-        if traced or self._is_stale(*map(np.asarray, parts), cache.length):
+        if traced or self._is_stale(cache.length, *map(np.asarray, parts)):
             cache = self._run(apply, HostLoader._refill, state.key, state.cursor, cache)
         cursor, tag, batch = self._run(apply, HostLoader._take, state.cursor, cache)
         return dataclasses.replace(state, cursor=cursor, cache=Cache(tag, cache.block)), batch
 
-    def _is_stale(self, tag: Any, key: Any, cursor: Any, length: int) -> Any:
+    def _is_stale(self, length: int, tag: Any, key: Any, cursor: Any) -> Any:
         here = namespace(tag).concatenate([self._name, key, cursor])
         return (tag[:7] != here).any() | (tag[7] >= length)
 
     def _refill(self, key: jax.Array, cursor: jax.Array, cache: Cache) -> Cache:
-        stale = self._is_stale(cache.tag, key, cursor, cache.length)
+        stale = self._is_stale(cache.length, cache.tag, key, cursor)
 
         def refill(block: Batches) -> Batches:
             new = self._fetch(self._schedule, key, cursor, cache.length, stale)

@@ -1,5 +1,6 @@
 """The host's half of a `HostLoader`: NumPy only, since JAX can deadlock inside a callback."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +10,9 @@ from jax_sgmc_data.loaders.budget import Budget
 from jax_sgmc_data.loaders.read_ahead import ReadAhead
 from jax_sgmc_data.loaders.state import Batches
 from jax_sgmc_data.orders.schedule import Schedule
-from jax_sgmc_data.sources.fields import PyTree
+from jax_sgmc_data.sources.chunk_cache import ChunkCache
+from jax_sgmc_data.sources.fields import PyTree, row_bytes
 from jax_sgmc_data.sources.source import Table
-
-# Chains that run apart from each other, in turns or on threads, each keep their read-ahead.
-_MOST_SEQUENCES = 8
 
 
 class _Request(NamedTuple):
@@ -29,30 +28,44 @@ class Reader:
     def __init__(self, table: Table, spec: PyTree, budget: Budget, workers: int) -> None:
         self.table, self.spec, self.budget, self._workers = table, spec, budget, workers
         self._ahead = ReadAhead(self._read, workers)
+        self._chunks = ChunkCache(0, table.decoded_bytes, self._warn_of_waste)
 
     def blocks(self, schedule: Schedule, length: int, request: np.ndarray) -> Batches:
         """A block for each lane of `request[..., 6]`: a key, a cursor, and whether it needs one."""
         lanes = request.reshape(-1, 6)
         needy = lanes[:, 5] != 0
         chains = lanes[needy, :5]
-        spare = self.budget.spare_blocks(len(lanes), length)
+        waiting, self._chunks.limit = self.budget.divide(len(lanes), length)
         requests = [_Request(schedule, length, chains.tobytes())]
-        for _ in range(min(self.budget.prefetch, spare)):
+        for _ in range(min(self.budget.prefetch, waiting)):
             chains[:, 2:] = schedule.advance(chains[:, 2:], length)
             requests.append(_Request(schedule, length, chains.tobytes()))
-        keep = min(_MOST_SEQUENCES * self.budget.prefetch, spare)
-        blocks = self._ahead.get(requests[0], requests[1:], keep)
+        blocks = self._ahead.get(requests[0], requests[1:], waiting)
         return blocks if needy.all() else jax.tree.map(lambda x: _spread(x, needy), blocks)
 
     def _read(self, request: _Request) -> Batches:
         chains = np.frombuffer(request.chains, np.uint32).reshape(-1, 5)
         draw = request.schedule.block(chains[:, :2], chains[:, 2:], request.length)
-        rows = self.table.read_as(draw.row.ravel().astype(np.int64), self.spec)
+        with self._chunks.lent():
+            rows = self.table.read_as(draw.row.ravel().astype(np.int64), self.spec)
         rows = jax.tree.map(lambda x: x.reshape(*draw.row.shape, *x.shape[1:]), rows)
         return Batches(rows, draw._replace(row=draw.row.astype(np.int32)))
 
+    def _warn_of_waste(self, factor: float) -> None:
+        chunk_rows = self.table.chunk_rows or 1
+        # Two windows are in use when a block spans the end of one.
+        window = max(1, self._chunks.limit // (2 * chunk_rows * row_bytes(self.table.spec)))
+        warnings.warn(
+            f"this loader decodes {factor:.0f} times as many rows as it uses, because its order "
+            f"jumps between more chunks than memory_limit={self.budget.total} keeps. Use "
+            f"order=BlockShuffle({chunk_rows}, window={window}), with the window divided by the "
+            f"number of chains, or raise memory_limit well above {self.table.decoded_bytes}.",
+            stacklevel=1,
+        )
+
     def close(self) -> None:
         self._ahead.close()
+        self._chunks.clear()
         self.table.close()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -15,11 +15,14 @@ from jax_sgmc_data.sources.fields import PyTree, field_name, map_fields, native,
 
 
 def take_rows(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """`array[indices]` in native byte order, by the fastest way that the layout allows."""
-    # `take` is up to three times as fast, but first copies all of an array with another layout.
-    plain = array.flags.c_contiguous and array.flags.aligned
-    rows = array.take(indices, axis=0) if plain else array[indices]
-    return rows.astype(native(rows.dtype), copy=False)
+    """`array[indices]`, by the fastest way that the layout allows."""
+    # `take` is up to three times as fast, but first copies all of a strided or unaligned array.
+    if not array.flags.c_contiguous or not array.size:
+        return array[indices]
+    if array.flags.aligned:
+        return array.take(indices, axis=0)
+    rows = array.reshape(len(array), -1).view(np.uint8).take(indices, axis=0)
+    return rows.view(array.dtype).reshape(len(indices), *array.shape[1:])
 
 
 class ArrayColumn(Column):
@@ -30,7 +33,7 @@ class ArrayColumn(Column):
         self.spec = jax.ShapeDtypeStruct(array.shape[1:], native(array.dtype))
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        return take_rows(self._array, indices)
+        return take_rows(self._array, indices).astype(self.spec.dtype, copy=False)
 
     def is_cheap_to_scan(self) -> bool:
         owner: Any = self._array
@@ -115,7 +118,7 @@ def _array(name: str, value: Any) -> Any:
     if isinstance(value, jax.Array):
         if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             raise ValueError(f"{name} holds typed keys. Pass jax.random.key_data of them.")
-        array = value
+        array: Any = value
     else:
         array = _numpy(name, value)
     if array.ndim == 0:

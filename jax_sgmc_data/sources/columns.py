@@ -7,9 +7,7 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.sources.fields import PyTree, narrow, row_bytes
-from jax_sgmc_data.sources.source import Table, slabs
-
-_CHECKED_BYTES = 2**26
+from jax_sgmc_data.sources.source import CHEAP_BYTES, Table, slabs
 
 
 class Column(abc.ABC):
@@ -26,7 +24,7 @@ class Column(abc.ABC):
 
     def is_cheap_to_scan(self) -> bool:
         """Whether all values can be read while the user waits for a loader."""
-        return self.length * row_bytes(self.spec) <= _CHECKED_BYTES
+        return self.length * row_bytes(self.spec) <= CHEAP_BYTES
 
     def close(self) -> None:
         """Closes files. They reopen on the next read."""
@@ -49,12 +47,12 @@ class Columns(Table):
     """A pytree of columns of equal length."""
 
     def __init__(self, tree: PyTree) -> None:
-        self._columns: list[Column]
-        self._columns, self._structure = jax.tree.flatten(tree)
+        self._tree = tree
+        self._columns: list[Column] = jax.tree.leaves(tree)
         self._length = common_length(
             [column.name for column in self._columns], [column.length for column in self._columns]
         )
-        self.spec = self._structure.unflatten(column.spec for column in self._columns)
+        self.spec = jax.tree.map(lambda column: column.spec, tree)
         chunked = [column for column in self._columns if column.chunk_rows]
         if chunked:
             # The widest field is the one that it costs most to read badly.
@@ -64,13 +62,18 @@ class Columns(Table):
     def __len__(self) -> int:
         return self._length
 
+    def _take(self, indices: np.ndarray) -> list[np.ndarray]:
+        return [column.take(indices) for column in self._columns]
+
     def read(self, indices: np.ndarray) -> PyTree:
-        return self._structure.unflatten([column.take(indices) for column in self._columns])
+        return jax.tree.unflatten(jax.tree.structure(self._tree), self._take(indices))
 
     def read_as(self, indices: np.ndarray, spec: PyTree) -> PyTree:
-        fields = zip(self._columns, jax.tree.leaves(spec), strict=True)
-        return self._structure.unflatten(
-            [narrow(c.name, c.take(indices), to.dtype) for c, to in fields]
+        return jax.tree.map(
+            lambda column, rows, field: narrow(column.name, rows, field.dtype),
+            self._tree,
+            self.read(indices),
+            spec,
         )
 
     def check_fits(self, spec: PyTree) -> None:
@@ -82,6 +85,3 @@ class Columns(Table):
     def close(self) -> None:
         for column in self._columns:
             column.close()
-
-    def __reduce__(self) -> tuple[type, tuple[PyTree]]:
-        return Columns, (self._structure.unflatten(self._columns),)

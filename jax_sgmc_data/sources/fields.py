@@ -58,6 +58,11 @@ def row_bytes(spec: PyTree) -> int:
     return sum(field.size * field.dtype.itemsize for field in jax.tree.leaves(spec))
 
 
+def describe(spec: PyTree) -> str:
+    """A spec in short, as in `{'x': 'float32[3]'}`."""
+    return str(jax.tree.map(lambda field: f"{field.dtype}{list(field.shape)}", spec))
+
+
 def narrow(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Converts to `dtype`. Floats may round; a value that would wrap or overflow is an error."""
     if values.dtype == dtype:

@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import functools
 import mmap
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -25,6 +27,9 @@ class File:
     Handles are closed by dropping them, so one that another thread is reading through stays open
     until that read ends.
     """
+
+    may_grow = False
+    """Set while a writer has the file open, so that only its loss or shrinking is a fault."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(path)
@@ -59,7 +64,8 @@ class File:
         except FileNotFoundError:
             change = "deleted or moved"
         else:
-            if stamp == self._stamp:
+            grown = stamp[0] == self._stamp[0] and stamp[1] >= self.size
+            if stamp == self._stamp or (self.may_grow and grown):
                 return
             change = "truncated" if stamp[1] < self.size else "modified"
             change = "replaced" if stamp[0] != self._stamp[0] else change
@@ -83,11 +89,21 @@ class File:
         del dropped  # Closing can wait for h5py's lock, so it happens outside ours.
         return handle
 
-    def mapped(
-        self, offset: int, shape: tuple[int, ...], dtype: np.dtype, order: Any = "C"
-    ) -> np.ndarray:
+    def mapped(self, offset: int, shape: Any, dtype: np.dtype, **layout: Any) -> np.ndarray:
         """The array that is stored at `offset`, through a memory map."""
-        return np.ndarray(shape, dtype, self.handle("map", _map), offset, order=order)
+        return np.ndarray(shape, dtype, self.handle("map", _map), offset, **layout)
+
+    def read(self, offset: int, size: int) -> bytes:
+        """The bytes at `offset`. Any number of threads may read at once."""
+        return self.read_each([offset], [size])[0]
+
+    def read_each(self, offsets: list[int], sizes: list[int]) -> list[bytes]:
+        """`read` for each offset and size."""
+        descriptor = self.handle("descriptor", _Descriptor)
+        pieces = list(map(functools.partial(os.pread, descriptor.number), sizes, offsets))
+        if sum(map(len, pieces)) != sum(sizes):
+            raise OSError(f"{self.name} gave fewer bytes than it should hold")
+        return pieces
 
     def close(self) -> None:
         """Drops this file's handles."""
@@ -103,3 +119,9 @@ class File:
 def _map(path: str) -> mmap.mmap:
     with open(path, "rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+class _Descriptor:
+    def __init__(self, path: str) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number)

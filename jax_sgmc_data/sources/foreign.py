@@ -46,13 +46,12 @@ class CheckedSource(Table):
 
     def read(self, indices: np.ndarray) -> PyTree:
         rows = self._source.read(indices.copy())
-        structure = jax.tree.structure(self.spec)
         try:
-            rows = structure.unflatten(structure.flatten_up_to(rows))
+            jax.tree.map(lambda *_: None, self.spec, rows)
         except ValueError as error:
             raise ValueError(
                 f"{self._name}.read returned {jax.tree.structure(rows)}, but its spec is "
-                f"{structure}. The two must have the same fields."
+                f"{jax.tree.structure(self.spec)}. The two must have the same fields."
             ) from error
         return map_fields(lambda *field: self._checked(len(indices), *field), self.spec, rows)
 

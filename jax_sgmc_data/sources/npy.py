@@ -27,7 +27,7 @@ class _Stored:
     order: str
 
     def view(self, members: tuple[str, ...]) -> np.ndarray:
-        array = self.file.mapped(self.offset, self.shape, self.dtype, self.order)
+        array = self.file.mapped(self.offset, self.shape, self.dtype, order=self.order)
         for member in members:
             array = array[member]
         return array
@@ -42,7 +42,8 @@ class _MappedColumn(Column):
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         with self._stored.file.unchanged(self.name):
-            return take_rows(self._stored.view(self._members), indices)
+            rows = take_rows(self._stored.view(self._members), indices)
+        return rows.astype(self.spec.dtype, copy=False)
 
     def close(self) -> None:
         self._stored.file.close()

@@ -10,6 +10,9 @@ from jax_sgmc_data.sources.fields import PyTree, map_fields, narrow, row_bytes
 
 _SLAB_BYTES = 2**24
 
+CHEAP_BYTES = 2**26
+"""How much of a file may be read to check it while the user waits for a loader."""
+
 
 @runtime_checkable
 class Source(Protocol):
@@ -48,6 +51,8 @@ class Table(abc.ABC):
 
     spec: PyTree
     chunk_rows: int | None = None
+    decoded_bytes: int = 0
+    """The size of the rows that have to be decoded, and so are worth a place in a chunk cache."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

@@ -1,0 +1,1 @@
+"""HDF5 files: finding their fields, and reading each dataset by the fastest safe way."""

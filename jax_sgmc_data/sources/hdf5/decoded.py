@@ -1,0 +1,203 @@
+"""The reader of datasets that can be read only a whole chunk at a time.
+
+A band is all the chunks that hold one range of rows. It is the unit of the cache.
+"""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from jax_sgmc_data.sources.chunk_cache import ChunkCache
+from jax_sgmc_data.sources.concatenated import group_by
+from jax_sgmc_data.sources.files import File
+from jax_sgmc_data.sources.hdf5 import filters
+from jax_sgmc_data.sources.hdf5.handles import BorrowedFile, OwnFile
+from jax_sgmc_data.sources.hdf5.layout import Layout
+
+_MOST_THREADS = 8
+_BYTES_WORTH_A_THREAD = 2**17
+# What Python spends on an entry, which matters when chunks are tiny.
+_ENTRY_BYTES = 400
+
+
+class LibraryChunks:
+    """Chunks through h5py, which reads any dataset, but on one thread."""
+
+    parallel = False
+
+    def __init__(
+        self,
+        label: str,
+        origin: OwnFile | BorrowedFile,
+        path: str,
+        members: list[str],
+        pipeline: tuple[filters.Filter, ...],
+    ) -> None:
+        self.label, self._origin, self._path = label, origin, path
+        self._members, self.pipeline = members, pipeline
+
+    def read(self, layout: Layout, chunk: tuple[int, ...]) -> np.ndarray:
+        filters.require(self.label, self.pipeline)  # This may be another process by now.
+        dataset = self._origin.dataset(self._path)
+        view = dataset.fields(self._members) if self._members else dataset
+        return view[layout.region(chunk)[: dataset.ndim]]
+
+
+class RawChunks:
+    """Chunks straight from the file, decoded outside h5py's lock."""
+
+    parallel = True
+
+    def __init__(self, file: File, table: np.ndarray, fallback: LibraryChunks) -> None:
+        self._file, self._table, self._fallback = file, table, fallback
+
+    def read(self, layout: Layout, chunk: tuple[int, ...]) -> np.ndarray:
+        offset, size, skipped = self._table[chunk].item()
+        if not size:
+            return self._fallback.read(layout, chunk)  # HDF5 knows the fill value.
+        stored = self._file.read(offset, size)
+        data = filters.decode(stored, self._fallback.pipeline, skipped, layout.chunk_bytes)
+        inside = tuple(slice(part.stop - part.start) for part in layout.region(chunk))
+        return data.view(layout.dtype).reshape(layout.chunks)[inside]
+
+
+class DecodedReader:
+    """Decodes each chunk at most once a read, and keeps what the loader's cache has room for."""
+
+    def __init__(self, label: str, layout: Layout, chunks: LibraryChunks | RawChunks) -> None:
+        self._label, self._layout, self._chunks = label, layout, chunks
+        self._length, self._band_rows = layout.shape[layout.axis], layout.chunks[layout.axis]
+        self.decoded_bytes = self._length * layout.row_bytes
+
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        cache = ChunkCache.current()
+        # Threads take turns, or each would decode the chunks that the others are working on.
+        with cache.lock:
+            rows = (self._take_whole if cache.holds_everything else self._take_bands)(
+                cache, indices
+            )
+            cache.count(0, rows.nbytes)
+        return rows
+
+    def _take_whole(self, cache: ChunkCache, indices: np.ndarray) -> np.ndarray:
+        """With every band in its place in one array, a read is a single gather."""
+        entry = cache.get(self)
+        if entry is None:
+            entry = self._empty(self._length), np.zeros(self._layout.grid[self._layout.axis], bool)
+            cache.put(self, entry, self.decoded_bytes)
+        array, ready = entry
+        if not ready.all():
+            bands = indices // self._band_rows
+            missing = np.unique(bands[~ready[bands]]).tolist()
+            self._decode(cache, [(n, array[n * self._band_rows :], None, None) for n in missing])
+            ready[missing] = True
+        return array.take(indices, axis=0)
+
+    def _take_bands(self, cache: ChunkCache, indices: np.ndarray) -> np.ndarray:
+        rows = self._empty(len(indices))
+        bands, within = np.divmod(indices, self._band_rows)
+        missing = []
+        for band, places in group_by(bands):
+            held = cache.get((self, band))
+            if held is None:
+                missing.append((band, places))
+            else:
+                _copy_rows(rows, places, held, within[places])
+        size = min(self._band_rows, self._length) * self._layout.row_bytes + _ENTRY_BYTES
+        # The bands of the latest rows are the likeliest to be needed again.
+        missing.sort(key=lambda band: -band[1][-1])
+        kept, passing = missing[: cache.limit // size], missing[cache.limit // size :]
+        cache.make_room(len(kept) * size)
+        arrays = [self._empty(min(self._band_rows, self._length)) for _ in kept]
+        jobs: list[Any] = [
+            (n, array, None, None) for (n, _), array in zip(kept, arrays, strict=True)
+        ]
+        self._decode(cache, jobs + [(n, rows, places, within[places]) for n, places in passing])
+        for (band, places), array in zip(kept[::-1], arrays[::-1], strict=True):
+            cache.put((self, band), array, size)
+            _copy_rows(rows, places, array, within[places])
+        return rows
+
+    def _empty(self, count: int) -> np.ndarray:
+        return np.empty((count, *self._layout.row_shape), self._layout.dtype)
+
+    def _decode(self, cache: ChunkCache, jobs: list[tuple[int, np.ndarray, Any, Any]]) -> None:
+        """For each `(band, target, places, within)`: `target[places] = band[within]`.
+
+        Without `places`, the whole band goes to the start of `target`. No more than one chunk a
+        thread is in memory, however large a band is.
+        """
+        layout, axis = self._layout, self._layout.axis
+        across = list(np.ndindex(layout.grid[:axis] + layout.grid[axis + 1 :]))
+
+        def decode_chunk(task: Any) -> None:
+            (band, target, places, within), rest = task
+            chunk = (*rest[:axis], band, *rest[axis:])
+            region = layout.region(chunk)
+            with self._naming(region):
+                values = np.moveaxis(self._chunks.read(layout, chunk), axis, 0)
+            part = target[(slice(None), *region[:axis], *region[axis + 1 :])]
+            if places is None:
+                _copy_rows(part, slice(len(values)), values, slice(None))
+            else:
+                _copy_rows(part, places, values, within)
+
+        size = len(jobs) * len(across) * layout.chunk_bytes
+        threads = min(len(jobs) * len(across), size // _BYTES_WORTH_A_THREAD, _cores())
+        _for_each(decode_chunk, itertools.product(jobs, across), threads * self._chunks.parallel)
+        cache.count(len(jobs) * min(self._band_rows, self._length) * layout.row_bytes, 0)
+
+    @contextlib.contextmanager
+    def _naming(self, region: tuple[slice, ...]) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError, KeyError) as error:
+            where = ", ".join(f"{part.start}:{part.stop}" for part in region)
+            raise OSError(
+                f"{self._label}: the chunk [{where}] cannot be read: {error}. If the file is "
+                "corrupt, restore it from a copy."
+            ) from error
+
+
+def _copy_rows(target: np.ndarray, places: Any, source: np.ndarray, rows: Any) -> None:
+    """`target[places] = source[rows]`, with the last axis moved as one item where it can be."""
+    size = source.dtype.itemsize
+    dense = source.strides[-1] == target.strides[-1] == size and source.dtype == target.dtype
+    if source.ndim > 1 and source.size and dense:
+        item = np.dtype((np.void, size * source.shape[-1]))
+        source, target = source.view(item)[..., 0], target.view(item)[..., 0]
+    target[places] = source[rows]
+
+
+def _cores() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, _MOST_THREADS)
+
+
+def _for_each(work: Callable[[Any], None], tasks: Iterable[Any], threads: int) -> None:
+    """Runs the tasks on this thread and `threads - 1` others, and stops at the first error."""
+    queue = list(tasks)[::-1]
+
+    def drain() -> None:
+        try:
+            while True:
+                try:
+                    task = queue.pop()
+                except IndexError:
+                    return
+                work(task)
+        finally:
+            queue.clear()
+
+    if threads <= 1:
+        return drain()
+    with ThreadPoolExecutor(threads - 1, "jax_sgmc_data") as pool:
+        others = [pool.submit(drain) for _ in range(threads - 1)]
+        drain()
+        for other in others:
+            other.result()

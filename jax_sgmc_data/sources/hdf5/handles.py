@@ -1,0 +1,126 @@
+"""Opens HDF5 files, by path or through a group that the caller holds."""
+
+import contextlib
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import h5py
+
+from jax_sgmc_data.sources.files import File
+
+
+def expand(paths: Any) -> list[Any]:
+    """The files or open groups that `paths` stands for. Only a list or tuple sets their order."""
+    if isinstance(paths, h5py.Group):
+        return [paths]
+    if isinstance(paths, str | os.PathLike):
+        path = os.path.expanduser(paths)
+        if os.path.exists(path) or not re.search(r"[*?[]", path):
+            return [path]
+        matches = glob.glob(path, recursive=True)
+        if not matches:
+            raise FileNotFoundError(f"no file matches {path} (searched from {os.getcwd()}).")
+        return sorted(matches, key=_natural)
+    if isinstance(paths, h5py.Dataset | bytes) or not isinstance(paths, Iterable):
+        raise TypeError(
+            f"from_hdf5 takes a path, a glob, a list of paths or an open file or group, not "
+            f"{paths!r}. Choose datasets with fields=."
+        )
+    paths = paths if isinstance(paths, Sequence) else sorted(paths, key=_natural)
+    if not paths:
+        raise ValueError("from_hdf5 got no files. It needs at least one.")
+    return [each for path in paths for each in expand(path)]
+
+
+def _natural(path: Any) -> tuple[list[Any], str]:
+    parts = re.split(r"([0-9]+)", str(path))
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], str(path)
+
+
+def open_file(path: str, name: str) -> h5py.File:
+    """Opens a file to read, also one that is under a SWMR writer."""
+    try:
+        return h5py.File(path, "r")
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            return h5py.File(path, "r", swmr=True)
+        if not h5py.is_hdf5(path):
+            raise OSError(
+                f"{name} is not an HDF5 file. If it is from MATLAB, save it with -v7.3; if it is "
+                "netCDF, with format NETCDF4; if it is from NumPy, use from_npy."
+            ) from error
+        raise OSError(
+            f"{name} cannot be opened: {error}. It is damaged, or a writer still has it open."
+        ) from error
+
+
+class OwnFile:
+    """A file that is opened by its path whenever it is needed."""
+
+    def __init__(self, path: str, group: str = "/") -> None:
+        self.file = File(path)
+        self.name, self._group = self.file.name, group
+
+    @contextlib.contextmanager
+    def root(self) -> Iterator[h5py.Group]:
+        """The group that field names start from, for as long as they are looked up."""
+        with open_file(self.file.path, self.name) as file:
+            if is_being_written(file):
+                self.file.may_grow = True
+            yield file[self._group]
+
+    def dataset(self, path: str) -> h5py.Dataset:
+        return self.file.handle(path, lambda _: open_file(self.file.path, self.name)[path])
+
+
+class BorrowedFile:
+    """An open group that only the caller's handle can read. It stays the caller's to close."""
+
+    def __init__(self, group: h5py.Group) -> None:
+        self.name, self._group = str(group.file.filename), group
+        self.file = None
+        if _is_at_its_path(group.file):
+            group.file.flush()
+            self.file = File(self.name)
+            self.file.may_grow = True
+
+    @contextlib.contextmanager
+    def root(self) -> Iterator[h5py.Group]:
+        yield self._group
+
+    def dataset(self, path: str) -> h5py.Dataset:
+        if not self._group:
+            raise OSError("the file has been closed. Keep it open, or pass its path")
+        return self._group[path]
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"{self.name} is read through an open handle, which cannot be pickled.")
+
+
+def locate(item: Any) -> OwnFile | BorrowedFile:
+    """The way to reach one result of `expand`."""
+    if not isinstance(item, h5py.Group):
+        return OwnFile(item)
+    if not item:
+        raise ValueError("the HDF5 file or group is closed. Keep it open, or pass its path.")
+    if _is_at_its_path(item.file) and not is_being_written(item.file):
+        return OwnFile(item.file.filename, item.name)
+    return BorrowedFile(item)
+
+
+def is_being_written(file: h5py.File) -> bool:
+    """Whether a writer has the file open, so that its chunks may move."""
+    intent = file.id.get_intent()
+    if intent & h5py.h5f.ACC_RDWR:
+        file.flush()
+    return intent != h5py.h5f.ACC_RDONLY
+
+
+def _is_at_its_path(file: h5py.File) -> bool:
+    with contextlib.suppress(OSError):
+        if file.driver == "sec2":
+            return os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(file.filename))
+    return False
