@@ -12,6 +12,7 @@ import numpy as np
 from jax_sgmc_data.frozen import Frozen
 from jax_sgmc_data.orders import words
 from jax_sgmc_data.orders.hashing import Domain, fold, in_domain
+from jax_sgmc_data.orders.key import Key
 from jax_sgmc_data.orders.words import Pair, Word, namespace, pack, unpack, word
 
 if TYPE_CHECKING:
@@ -49,10 +50,10 @@ def whole_batches(steps: int, batch_size: int) -> int:
     return min(steps, ROW_LIMIT // batch_size) * batch_size
 
 
-def epoch_key(key: Word, epoch: Pair) -> Pair:
+def epoch_key(key: Word, epoch: Pair) -> Key:
     """The key from which an order makes one epoch of one chain."""
     high, low = unpack(key)
-    return fold(in_domain((high, low), Domain.ORDER), *epoch)
+    return Key(*fold(in_domain((high, low), Domain.ORDER), *epoch))
 
 
 class Schedule(Frozen):
@@ -158,7 +159,12 @@ class Schedule(Frozen):
         position = start + self.slots(cursor)
         if isinstance(position, np.ndarray) and position.max() < self.epoch_length:
             return epoch, position  # Saves hashing the same epoch for every slot.
-        laps, position = divmod(position, word(self.epoch_length))
+        length = word(self.epoch_length)
+        if self.batch_size <= self.epoch_length:  # A division could become a kernel of its own.
+            laps = word(position >= length)
+            position = position - laps * length
+        else:
+            laps, position = divmod(position, length)
         return words.add(epoch, laps) if self.remainder == "carry" else epoch, position
 
     def draw(self, key: Word, cursor: Word) -> Draw:
@@ -175,5 +181,9 @@ class Schedule(Frozen):
             return Draw(row, xp.ones(row.shape, bool), weight)
         valid = xp.minimum(word(self.epoch_length) - self.split(cursor)[1], word(self.batch_size))
         mask = self.slots(cursor) < valid
-        weight = self.weight_dtype.type(self.row_count) / valid.astype(self.weight_dtype)
+        real = self.weight_dtype.type
+        weight = real(self.row_count) / valid.astype(real)
+        # A device need not round a division as NumPy does, so the usual counts get constants.
+        for count in (self.batch_size, self.epoch_length % self.batch_size or self.batch_size):
+            weight = xp.where(valid == word(count), real(self.row_count) / real(count), weight)
         return Draw(row, mask, xp.where(mask, weight, 0))

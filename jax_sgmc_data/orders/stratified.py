@@ -6,22 +6,14 @@ import numpy as np
 
 from jax_sgmc_data.orders import words
 from jax_sgmc_data.orders.hashing import fold
+from jax_sgmc_data.orders.mixed_sizes import permute_any
 from jax_sgmc_data.orders.order import Order
-from jax_sgmc_data.orders.permutation import permute
 from jax_sgmc_data.orders.proportions import proportions
 from jax_sgmc_data.orders.quotas import apportion, interleave
-from jax_sgmc_data.orders.schedule import (
-    ROW_LIMIT,
-    Draw,
-    Schedule,
-    check_length,
-    epoch_key,
-    whole_batches,
-)
+from jax_sgmc_data.orders.schedule import Draw, Schedule, check_length, epoch_key, whole_batches
 from jax_sgmc_data.orders.words import Word, look_up, namespace, word
 
-# The same for classes of any size, so that other labels neither compile again nor slow the step.
-_ROUNDS = 6
+_NO_CLASS = 2**31
 
 
 class Stratified(Order):
@@ -44,7 +36,6 @@ class Stratified(Order):
     [('common', 45.0), ('common', 45.0), ('rare', 5.0), ('rare', 5.0)]
     """
 
-    _dynamic = ("_members", "_sizes", "_shares")
     _any_batch_size = False
 
     def __init__(self, labels: Any, shares: Any = None) -> None:
@@ -79,6 +70,8 @@ class _Slots(NamedTuple):
     extra: Word
     ratio: Word
     """For `multiply_divide` by `extra` and `size`."""
+    inverse: Word
+    """The same for a factor of 1. A real division would split the step into more kernels."""
 
 
 class _Streams(Schedule):
@@ -95,9 +88,9 @@ class _Streams(Schedule):
         owner, rank = interleave(quotas)
         first, size, quota = (np.cumsum(sizes) - sizes)[owner], sizes[owner], quotas[owner]
         passes, extra = np.divmod(self.steps_per_epoch * quota, size)
-        columns = (first, size, quota, rank, passes, extra, (extra << 32) // size)
-        self.layout = _Slots(*map(word, columns))
-        self.weights = (size / quota).astype(self.weight_dtype)
+        ratios = (extra << 32) // size, (2**32 - 1) // size
+        self.layout = _Slots(*map(word, (first, size, quota, rank, passes, extra, *ratios)))
+        self.weights = np.tile(size / quota, 2).astype(self.weight_dtype)
 
     def draw(self, key: Word, cursor: Word) -> Draw:
         xp = namespace(key, cursor)
@@ -106,16 +99,18 @@ class _Streams(Schedule):
         slot = _Slots(*(column.reshape(slots.shape) for column in self.layout))
         # The streams start afresh every 2**32 epochs, which keeps the count of passes in 64 bits.
         laps, position = words.multiply_divide(epoch, slot.extra, slot.size, slot.ratio)
-        more, position = divmod(position + step * slot.quota + slot.rank, slot.size)
+        position = position + step * slot.quota + slot.rank
+        more, position = words.multiply_divide(position, 1, slot.size, slot.inverse)
         passes = (words.multiply_high(epoch, slot.passes), epoch * slot.passes)
         passes = words.add(words.add(passes, laps), more)
         stream = fold(epoch_key(key, (era, slot.first)), *passes)
-        member = slot.first + permute(stream, position, slot.size, _ROUNDS)
+        member = words.settle(slot.first + permute_any(stream, position, slot.size), self.row_count)
         # A random turn gives each slot each class in proportion, so any slice is unbiased too.
-        turn = fold(epoch_key(key, (era, word(ROW_LIMIT))), epoch, step)
-        size = word(self.batch_size)
-        turned = words.rotate(slots, words.scale(turn, size), size)
-        row = look_up(self.order._members, xp.take_along_axis(member, turned, axis=-1))
+        turn = fold(epoch_key(key, (era, word(_NO_CLASS))), epoch, step)
+        turned = slots + words.scale(turn, word(self.batch_size))
+        # Wrapping `turned` instead of tiling would let XLA move all the above into this gather.
+        member = xp.take_along_axis(xp.tile(member, 2), turned, axis=-1)
+        row = look_up(self.order._members, member)
         return Draw(row, xp.ones(row.shape, bool), look_up(self.weights, turned))
 
 

@@ -9,7 +9,7 @@ from jax_sgmc_data.orders.hashing import fold
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.proportions import proportions
 from jax_sgmc_data.orders.schedule import Draw, Schedule, check_length, epoch_key
-from jax_sgmc_data.orders.words import Word, look_up, namespace, scale, word
+from jax_sgmc_data.orders.words import Word, look_up, namespace, scale, settle, word
 
 
 class Weighted(Order):
@@ -27,7 +27,6 @@ class Weighted(Order):
     [(1, 0.05), (2, 0.0125)]
     """
 
-    _dynamic = ("_table",)
     _repeats_rows = True
 
     def __init__(self, weights: Any) -> None:
@@ -56,7 +55,11 @@ class _Aliased(Schedule):
         epoch, position = self.locate(cursor)
         stream = epoch_key(key, epoch)
         bucket = scale(fold(stream, 0, position), word(self.row_count))
-        entry = look_up(self.order._table, bucket)
-        xp = namespace(entry)
-        row = xp.where(fold(stream, 1, position)[0] < entry[..., 0], bucket, entry[..., 1])
+        # Two gathers of one word fuse into the kernel around them. One gather of two does not.
+        table = self.order._table.reshape(-1)
+        threshold, other = look_up(table, 2 * bucket), look_up(table, 2 * bucket + 1)
+        xp = namespace(other)
+        row = settle(
+            xp.where(fold(stream, 1, position)[0] < threshold, bucket, other), self.row_count
+        )
         return Draw(row, xp.ones(row.shape, bool), look_up(self.weights, row))

@@ -43,6 +43,14 @@ def look_up(table: Any, index: Word) -> Any:
     return namespace(table, index).take(table, index, axis=0, mode="clip")
 
 
+def settle(x: Word, bound: int) -> Word:
+    """`x` itself, which is below `bound`, in a form that XLA computes only once.
+
+    Cheap operations are otherwise repeated inside each gather that uses them, one value at a time.
+    """
+    return x % word(bound) if isinstance(x, jax.Array) else x
+
+
 def add(number: Pair, amount: Word) -> Pair:
     """Adds a word to a 64-bit number."""
     low = number[1] + amount
