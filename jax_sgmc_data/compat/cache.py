@@ -61,6 +61,9 @@ class Feed(abc.ABC):
         self.loader, self.cache_size, self.mb_size = loader, cache_size, mb_size
         rows, self._info = loader.batch_format(cache_size, mb_size=mb_size)
         self.block_spec = device_spec(rows), jax.ShapeDtypeStruct((cache_size, mb_size), bool)
+        self._fits = map_fields(
+            lambda name, to: functools.partial(narrow, name, dtype=to.dtype), self.block_spec[0]
+        )
         self._compiled_refill = jax.jit(self._refill, static_argnums=1)
 
     @abc.abstractmethod
@@ -109,15 +112,13 @@ class Feed(abc.ABC):
         register = loader.register_ordered_pipeline if ordered else loader.register_random_pipeline
         return int(register(self.cache_size, mb_size=self.mb_size, **options))
 
-    def _new_state(self, block: tuple[PyTree, Any], chain_id: Any, **fields: Any) -> CacheState:
-        counts = np.array([self.cache_size, 0, chain_id], np.int32)
-        return jax.device_put(CacheState(None, block[0], *counts, valid=block[1], **fields))
+    def _new_state(self, block: PyTree, chain_id: int, line: int = 0, **fields: Any) -> CacheState:
+        count, current, chain = np.array([self.cache_size, line, chain_id], np.int32)
+        return CacheState(None, block[0], count, current, chain, valid=block[1], **fields)
 
     def _fitted(self, rows: PyTree) -> PyTree:
         """`rows` in the types that compiled code expects."""
-        return map_fields(
-            lambda name, to, x: narrow(name, np.asarray(x), to.dtype), self.block_spec[0], rows
-        )
+        return jax.tree.map(lambda fit, x: fit(x), self._fits, rows)
 
     def _check_state(self, state: Any) -> None:
         if not isinstance(state, CacheState) or state.valid is None:

@@ -30,7 +30,7 @@ class PureFeed(Feed):
             rows, mask, place = self._call(jnp.asarray(request).at[KEY].set(key))
         else:
             rows, mask, place = jax.tree.map(lambda x: x[0], self._serve(request))
-        return self._new_state((rows, mask), chain_id, state=place)
+        return jax.device_put(self._new_state((rows, mask), chain_id, state=place))
 
     def release(self) -> None:
         self.loader._chains.close()

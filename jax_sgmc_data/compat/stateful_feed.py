@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from jax_sgmc_data.compat.abstract import HostDataLoader
-from jax_sgmc_data.compat.cache import CacheState, Feed
+from jax_sgmc_data.compat.cache import CacheState, Feed, tree_dtype_struct
 from jax_sgmc_data.sources.fields import PyTree
 
 _COUNT = jax.ShapeDtypeStruct((), np.int32)
@@ -36,7 +36,7 @@ class StatefulFeed(Feed):
         with _lock, jax.ensure_compile_time_eval():
             chain_id = self._register(ordered, options)
             block, token = self._read(chain_id)
-        return self._new_state(block, chain_id, token=token)
+        return jax.device_put(self._new_state(block, chain_id, token=token))
 
     def release(self) -> None:
         with _lock:
@@ -46,7 +46,7 @@ class StatefulFeed(Feed):
 
     def borrow(self, run: Callable[[CacheState], tuple[CacheState, Any]]) -> Any:
         """The result of a full pass `run` on an ordered chain that no other pass is using."""
-        spec = CacheState(None, self.block_spec[0], *[_COUNT] * 3, None, self.block_spec[1], _COUNT)
+        spec = tree_dtype_struct(self._new_state(self.block_spec, 0, token=_COUNT))
         state, result = run(io_callback(self._lend, spec))
         # The host still has the block. As an argument, a large one could deadlock.
         io_callback(self._take_back, None, state.chain_id, state.current_line)
@@ -59,26 +59,25 @@ class StatefulFeed(Feed):
             else:
                 chain_id, line = self._register(True, {}), 0
                 self._lent_blocks[chain_id] = self._read(chain_id)[0]
-            rows, mask = self._lent_blocks[chain_id]
-            *counts, token = np.int32([self.cache_size, line, chain_id, self._served[chain_id]])
-        return CacheState(None, rows, *counts, valid=mask, token=token)
+            token = np.int32(self._served[chain_id])
+            return self._new_state(self._lent_blocks[chain_id], chain_id, line, token=token)
 
-    def _take_back(self, chain_id: Any, line: Any) -> None:
+    def _take_back(self, *request: Any) -> None:
+        chain_id, line = (int(np.asarray(x)) for x in request)
         with _lock:
-            if int(np.asarray(chain_id)) in self._lent_blocks:
-                self._idle.append((int(np.asarray(chain_id)), int(np.asarray(line))))
+            if chain_id in self._lent_blocks:
+                self._idle.append((chain_id, line))
 
     def _fetch(self, state: CacheState, needed: jax.Array, device_count: int) -> CacheState:
+        # It is always needed: JAX refuses to vmap a cond that holds an io_callback.
         serve = functools.partial(self._serve, device_count)
         (rows, mask), token = io_callback(
-            serve, (self.block_spec, _COUNT), state.chain_id, state.token, needed
+            serve, (self.block_spec, _COUNT), state.chain_id, state.token
         )
         return state._replace(cached_batches=rows, valid=mask, token=token)
 
     def _serve(self, device_count: int, *request: Any) -> tuple[PyTree, np.int32]:
-        chain_id, token, needed = (int(np.asarray(x)) for x in request)
-        if not needed:
-            return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.block_spec), np.int32(0)
+        chain_id, token = (int(np.asarray(x)) for x in request)
         with _lock:
             answers = self._for_replicas.pop((chain_id, token), None)
             if answers is None:
