@@ -1,0 +1,155 @@
+"""The demo and the Fashion-MNIST example, run as from the command line."""
+
+import gzip
+import re
+import struct
+
+import h5py
+import numpy as np
+import pytest
+
+import jax_sgmc_data as jsd
+from examples import demo, fashion_mnist
+
+
+def number_after(label, text):
+    return float(re.search(rf"{label}: ([\d.]+)", text)[1])
+
+
+def write(path, **fields):
+    with h5py.File(path, "w") as file:
+        file.update(fields)
+    return str(path)
+
+
+@pytest.fixture
+def run_demo(tmp_path, capsys):
+    def run(*flags):
+        demo.main(["--out", str(tmp_path / "out"), *flags])
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def small_file(tmp_path):
+    x = np.random.default_rng(0).normal(size=(40, 2))
+    return write(tmp_path / "small.h5", x=x, y=x[:, 0] > 0)
+
+
+def test_demo_resumes_exactly_and_agrees_with_nuts(run_demo, tmp_path):
+    printed = run_demo("--samples", "400")
+    assert printed.count("the same samples") == 2
+    assert number_after("Held-out accuracy", printed) > 93  # The larger class is 65% of them.
+    assert number_after("from NUTS", printed) < 0.4
+    assert (tmp_path / "out/demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_demo_takes_unscaled_features_and_sorted_classes(run_demo, tmp_path, monkeypatch):
+    labels = np.repeat([3, 7, 9], 100)
+    x = np.random.default_rng(0).normal(size=(300, 2, 2))
+    x[:, 0, 0] = 5e4 + 1e3 * (x[:, 0, 0] + 6 * (labels == 7))
+    x[:, 1, 1] = 0.1
+    fields = {"run/inputs": x.astype(">f8"), "run/kind": labels[:, None]}
+    monkeypatch.setattr(demo, "MOST_VALUES_FOR_NUTS", 1000)
+    printed = run_demo(
+        *("--hdf5", write(tmp_path / "mine.h5", **fields), "--samples", "21"),
+        *("--features", "run/inputs", "--labels", "run/kind", "--positive", "7"),
+    )
+    assert number_after("Held-out accuracy", printed) > 95
+    assert "NUTS is left out" in printed
+
+
+def test_demo_fails_if_the_checkpoint_is_ignored(run_demo, small_file, monkeypatch):
+    monkeypatch.setattr(jsd.DeviceLoader, "load_state", lambda self, _: self.init_state(0, 4))
+    with pytest.raises(SystemExit, match="resumed: the samples differ"):
+        run_demo("--hdf5", small_file, "--samples", "10")
+
+
+def test_demo_fails_if_the_file_gives_other_batches(run_demo, small_file, monkeypatch):
+    init_state = jsd.HostLoader.init_state
+    monkeypatch.setattr(jsd.HostLoader, "init_state", lambda self, _, n: init_state(self, 1, n))
+    with pytest.raises(SystemExit, match="HDF5 file: the samples differ"):
+        run_demo("--hdf5", small_file, "--samples", "10")
+
+
+@pytest.mark.parametrize(
+    ("fields", "flags", "message"),
+    [
+        ({"y": [0, 1, 2, 1]}, [], r"labels are \[0 1 2\].*--positive"),
+        ({"y": [1, 1, 1, 1]}, [], r"labels are \[1\]"),
+        ({}, ["--positive", "5"], r"labels are \[0 1\]"),
+        ({"y": np.eye(4)}, [], r"labels have shape \(4, 4\)"),
+        ({"x": [0, np.nan, 1, 2]}, [], "NaN"),
+        ({"y": ["a", "b", "a", "b"]}, [], "strings"),
+        ({}, ["--labels", "target"], "target"),
+    ],
+)
+def test_demo_says_what_is_wrong_with_a_file(run_demo, tmp_path, fields, flags, message):
+    path = write(tmp_path / "mine.h5", **{"x": np.eye(4), "y": [0, 1, 0, 1], **fields})
+    with pytest.raises(SystemExit, match=rf"(?s)Cannot use .*mine\.h5.*{message}"):
+        run_demo("--hdf5", path, *flags)
+
+
+def test_demo_refuses_a_huge_file_before_reading_it(run_demo, tmp_path):
+    with h5py.File(tmp_path / "huge.h5", "w") as file:
+        file.create_dataset("x", (10**6, 1000), "f4")
+        file.create_dataset("y", (10**6,), "i1")
+    with pytest.raises(SystemExit, match="1,000,000,000 values are too many"):
+        run_demo("--hdf5", str(tmp_path / "huge.h5"))
+
+
+@pytest.mark.parametrize(("labels", "larger"), [([-1, 1], 1), ([2, 1], 2), ([True, False], 1)])
+def test_demo_predicts_the_larger_of_two_labels(labels, larger):
+    assert demo.positive_label(np.array(labels), None) == larger
+
+
+def write_idx(path, array):
+    header = struct.pack(f">2x2B{array.ndim}I", 8, array.ndim, *array.shape)
+    path.write_bytes(gzip.compress(header + array.astype(np.uint8).tobytes()))
+
+
+@pytest.fixture
+def images(tmp_path):
+    """Writes noisy images with one bright pixel a class. A fifth of the test labels are wrong."""
+    random, written = np.random.default_rng(0), {}
+    for prefix, count in (("train", 600), ("t10k", 50)):
+        labels = random.integers(10, size=count)
+        pixels = random.integers(40, size=(count, 12)) + 200 * np.eye(10, 12, dtype=int)[labels]
+        if prefix == "t10k":
+            labels[:10] = (labels[:10] + 1) % 10
+        written[prefix] = pixels.reshape(count, 3, 4)
+        write_idx(tmp_path / f"{prefix}-images-idx3-ubyte.gz", written[prefix])
+        write_idx(tmp_path / f"{prefix}-labels-idx1-ubyte.gz", labels)
+    return written
+
+
+def run_fashion_mnist(folder, *flags):
+    fashion_mnist.main(["--data-dir", str(folder), "--out", str(folder / "out"), *flags])
+
+
+def test_fashion_mnist_learns_from_compressed_chunks(images, tmp_path, capsys):
+    with pytest.raises(SystemExit, match=r"below 90\.0%"):
+        run_fashion_mnist(tmp_path, "--batch-size", "32", "--window", "2", "--min-accuracy", "0.9")
+    printed = capsys.readouterr().out
+    assert number_after("Test accuracy", printed) == 80
+    assert "BlockShuffle" in printed
+    with h5py.File(tmp_path / "out/fashion_mnist.h5") as file:
+        assert file["train/image"].compression == "gzip"
+        assert file["train/image"].chunks == (256, 3, 4)
+        np.testing.assert_array_equal(file["train/image"], images["train"])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "is missing.*--data-dir"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-20]), "not a whole gzip file"),
+        (lambda path: write_idx(path, np.zeros(50)), "not a whole IDX file"),
+    ],
+)
+@pytest.mark.usefixtures("images")
+def test_fashion_mnist_names_a_damaged_file(tmp_path, damage, message):
+    damage(tmp_path / "t10k-images-idx3-ubyte.gz")
+    with pytest.raises(SystemExit, match=f"t10k-images.*{message}"):
+        run_fashion_mnist(tmp_path)
