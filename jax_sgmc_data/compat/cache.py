@@ -93,6 +93,8 @@ class Feed(abc.ABC):
         return state._replace(current_line=line), (batch, info) if information else batch
 
     def _refill(self, state: CacheState, device_count: int) -> CacheState:
+        spent = state.current_line >= self.cache_size
+
         def any_chain() -> jax.Array:
             return any_lane(spent, lambda lanes: None)
 
@@ -101,8 +103,6 @@ class Feed(abc.ABC):
             new = new._replace(current_line=jnp.zeros_like(state.current_line))
             # This is `~spent`, in a form that lets XLA drop the merge when there is no vmap.
             return jax.tree.map(functools.partial(jnp.where, spent != any_chain()), state, new)
-
-        spent = state.current_line >= self.cache_size
 
         # Under vmap a per-lane predicate would run the callback on every step.
         return lax.cond(any_chain(), refill, lambda x: x, state)
