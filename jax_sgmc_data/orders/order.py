@@ -74,9 +74,10 @@ class Order(Frozen):
         """Arrays and other orders are the children, whatever their names."""
         static = dict(vars(self))
         # JAX puts any object in a child's place, so an unflattened order remembers the names.
-        names = static.pop("_children", None) or tuple(
-            name for name, x in static.items() if isinstance(x, np.ndarray | jax.Array | Order)
-        )
+        names = static.pop("_children", None)
+        if names is None:
+            kinds = (np.ndarray, jax.Array, Order)
+            names = tuple(name for name, x in static.items() if isinstance(x, kinds))
         children = [static.pop(name) for name in names]
         return children, (names, tuple(static.items()))
 

@@ -95,6 +95,7 @@ class _Streams(Schedule):
     def draw(self, key: Word, cursor: Word) -> Draw:
         xp = namespace(key, cursor)
         (era, epoch), step = self.split_steps(cursor)
+        era, epoch = _once(era), _once(epoch)
         slots = self.slots(cursor)
         slot = _Slots(*(column.reshape(slots.shape) for column in self.layout))
         # The streams start afresh every 2**32 epochs, which keeps the count of passes in 64 bits.
@@ -112,6 +113,12 @@ class _Streams(Schedule):
         member = xp.take_along_axis(xp.tile(member, 2), turned, axis=-1)
         row = look_up(self.order._members, member)
         return Draw(row, xp.ones(row.shape, bool), look_up(self.weights, turned))
+
+
+def _once(x: Word) -> Word:
+    """In NumPy, one entry for a block of steps that all agree, so that it is hashed only once."""
+    same = isinstance(x, np.ndarray) and x.ndim > 1 and np.all(x == x[..., :1, :])
+    return x[..., :1, :] if same else x
 
 
 def _group(labels: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -55,11 +55,10 @@ class _Aliased(Schedule):
         epoch, position = self.locate(cursor)
         stream = epoch_key(key, epoch)
         bucket = scale(fold(stream, 0, position), word(self.row_count))
+        unit = fold(stream, 1, position)[0]
         # Two gathers of one word fuse into the kernel around them. One gather of two does not.
         table = self.order._table.reshape(-1)
         threshold, other = look_up(table, 2 * bucket), look_up(table, 2 * bucket + 1)
         xp = namespace(other)
-        row = settle(
-            xp.where(fold(stream, 1, position)[0] < threshold, bucket, other), self.row_count
-        )
+        row = settle(xp.where(unit < threshold, bucket, other), self.row_count)
         return Draw(row, xp.ones(row.shape, bool), look_up(self.weights, row))
