@@ -4,6 +4,7 @@ import dataclasses
 import os
 import platform
 import statistics
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -35,6 +36,35 @@ def interleave(cases: Mapping[str, Case], repeats: int) -> Times:
             jax.block_until_ready(cases[name].run())
             times[name].append((time.perf_counter() - start) / cases[name].units)
     return times
+
+
+def anonymous_bytes() -> int:
+    """The memory of this process that no file backs. Linux only."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("RssAnon"))
+
+
+class PeakMemory:
+    """Samples anonymous memory on a thread. `extra` is its peak above the start."""
+
+    def __enter__(self) -> "PeakMemory":
+        self.start = self.peak = anonymous_bytes()
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._sample)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    @property
+    def extra(self) -> int:
+        return self.peak - self.start
+
+    def _sample(self) -> None:
+        while not self._done.wait(0.005):
+            self.peak = max(self.peak, anonymous_bytes())
 
 
 def print_machine() -> None:

@@ -1,6 +1,7 @@
 """Minibatches from inside compiled JAX code. The names in `__all__` are the public interface."""
 
 from jax_sgmc_data import estimators
+from jax_sgmc_data.compat import DeviceNumpyDataLoader, HDF5Loader, NumpyDataLoader
 from jax_sgmc_data.dataset import Dataset, from_arrays, from_hdf5, from_npy
 from jax_sgmc_data.loaders.device import DeviceLoader
 from jax_sgmc_data.loaders.host import HostLoader
@@ -22,8 +23,11 @@ __all__ = [
     "BlockShuffle",
     "Dataset",
     "DeviceLoader",
+    "DeviceNumpyDataLoader",
+    "HDF5Loader",
     "HostLoader",
     "MiniBatchInformation",
+    "NumpyDataLoader",
     "Order",
     "Poisson",
     "Replacement",

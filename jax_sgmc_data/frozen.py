@@ -19,7 +19,7 @@ class Frozen:
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):
+        if name in vars(self) or isinstance(getattr(type(self), name, None), property):
             raise AttributeError(
                 f"{type(self).__name__} is immutable. Build a new one to change {name}."
             )

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_sgmc_data.loaders import interrupts
 from jax_sgmc_data.sources.fields import PyTree
 
 try:
@@ -37,10 +38,12 @@ def any_lane(predicate: jax.Array, on_lanes: Callable[[int], None], lanes: int =
 
 def call_host(fn: Callable[[np.ndarray], PyTree], spec: PyTree, request: jax.Array) -> PyTree:
     """`fn(request)`, which must be pure. Under `vmap` both gain the lanes as leading axes."""
+    interrupts.watch()
     fields, structure = jax.tree.flatten(spec)
     wire = [_wire_spec(field) for field in fields]
 
     def answer(request: Any) -> list[np.ndarray]:
+        interrupts.check()
         request = np.asarray(request)
         return [
             np.ascontiguousarray(x).view(sent.dtype).reshape(*request.shape[:-1], *sent.shape)

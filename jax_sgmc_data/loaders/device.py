@@ -114,9 +114,10 @@ def _upload_array(name: str, array: Any) -> jax.Array:
 
 def _upload(table: Table) -> PyTree:
     """All rows, in memory that nobody else can write to."""
-    buffers = jax.tree.map(lambda field: _aligned(len(table), field), device_spec(table.spec))
+    spec = device_spec(table.spec)
+    buffers = jax.tree.map(lambda field: _aligned(len(table), field), spec)
     for indices in slabs(len(table), table.spec, table.chunk_rows):
-        fitted = table.read_as(indices, buffers)
+        fitted = table.read_as(indices, spec)
         for buffer, rows in zip(jax.tree.leaves(buffers), jax.tree.leaves(fitted), strict=True):
             buffer[indices[0] : indices[-1] + 1] = rows
     return jax.device_put(buffers)

@@ -246,6 +246,7 @@ class Loader(Frozen, abc.ABC):
         )
 
     def _state(self, key: Any, cursor: Any) -> State:
+        self._check_precision()
         return State(jnp.asarray(key), jnp.asarray(cursor), self._empty_cache(key.shape[:-1]))
 
     def _information(self, draw: Draw) -> MiniBatchInformation:

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_sgmc_data.loaders import interrupts
+
 TICKS = 200
 """About how often a loop reports. Each report is a call to the host."""
 
@@ -20,6 +22,7 @@ class Progress:
 
     def report(self, done: jax.Array, every: int) -> None:
         """Moves the bar to `done` steps, if that is a multiple of `every`."""
+        interrupts.watch()
         jax.lax.cond(done % every == 0, lambda: jax.debug.callback(self._move, done), lambda: None)
 
     def finish(self, after: jax.Array) -> None:
@@ -29,6 +32,7 @@ class Progress:
     def _move(self, done: Any) -> None:
         from tqdm.auto import tqdm
 
+        interrupts.check()
         done = int(np.asarray(done))
         with self._lock:
             if done == 0:

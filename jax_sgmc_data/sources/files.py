@@ -70,8 +70,8 @@ class File:
             change = "truncated" if stamp[1] < self.size else "modified"
             change = "replaced" if stamp[0] != self._stamp[0] else change
         raise OSError(
-            f"{name}: the file was {change} after it was opened. Leave a file as it is while it "
-            "is read, or open it again to use its new contents."
+            f"{name}: the file {self.name} was {change} after it was opened. Leave a file as it "
+            "is while it is read, or open it again to use its new contents."
         )
 
     def handle(self, kind: str, open_path: Callable[[str], T]) -> T:

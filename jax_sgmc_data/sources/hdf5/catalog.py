@@ -33,7 +33,7 @@ class Entry:
     members: tuple[str, ...] = ()
     dataset: Any = None
     shape: tuple[int, ...] = ()
-    dtype: np.dtype | None = None
+    dtype: Any = None
     problem: str | None = None
 
     @property

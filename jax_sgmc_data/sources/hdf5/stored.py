@@ -41,25 +41,22 @@ class StoredDataset:
         file = origin.file
         if file and os.path.realpath(dataset.file.filename) != file.path:  # An external link.
             self._files.append(file := File(dataset.file.filename))
-        if not (file and hasattr(os, "pread") and is_plain(dataset)) or self._files[0].may_grow:
-            file = None
         axis %= dataset.ndim
-        pipeline = filters.filters_of(dataset)
-        self.reader = file and _raw_reader(
-            self._label, origin, path, dataset, axis, file, memory_map
-        )
-        layout = _layout(dataset, axis, members)
-        if not self.reader:
-            chunks = LibraryChunks(self._label, origin, path, members, pipeline)
-            self.reader = DecodedReader(self._label, layout, chunks)
-        self.decoded_bytes = getattr(self.reader, "decoded_bytes", 0)
+        pipeline, layout = filters.filters_of(dataset), _layout(dataset, axis, members)
+        reader = None
+        if file and not self._files[0].may_grow and hasattr(os, "pread") and is_plain(dataset):
+            fallback = LibraryChunks(self._label, origin, path, [], pipeline)
+            reader = _raw_reader(dataset, _layout(dataset, axis, []), file, fallback, memory_map)
+        chunks = LibraryChunks(self._label, origin, path, members, pipeline)
+        self._reader = reader or DecodedReader(self._label, layout, chunks)
+        self.decoded_bytes = getattr(self._reader, "decoded_bytes", 0)
         self.chunk_rows = layout.chunks[axis] if dataset.chunks or self.decoded_bytes else None
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         with contextlib.ExitStack() as checks:
             for file in self._files:
                 checks.enter_context(file.unchanged(self._label))
-            return self.reader.take(indices)
+            return self._reader.take(indices)
 
     def close(self) -> None:
         for file in self._files:
@@ -67,30 +64,23 @@ class StoredDataset:
 
 
 def _raw_reader(
-    label: str,
-    origin: OwnFile | BorrowedFile,
-    path: str,
-    dataset: h5py.Dataset,
-    axis: int,
-    file: File,
-    memory_map: bool,
+    dataset: h5py.Dataset, layout: Layout, file: File, fallback: LibraryChunks, memory_map: bool
 ) -> MappedReader | MappedChunkReader | DecodedReader | None:
     """A reader that bypasses h5py, if the dataset's layout and filters allow one."""
-    layout, pipeline = _layout(dataset, axis, []), filters.filters_of(dataset)
     offset = contiguous_offset(dataset)
     if offset is not None and offset + dataset.nbytes <= file.size:
         if memory_map:
             return MappedReader(file, layout, offset)
-        return PositionedReader(file, layout, offset) if axis == 0 else None
-    if not dataset.chunks or any(each.code not in filters.DECODABLE for each in pipeline):
+        return PositionedReader(file, layout, offset) if layout.axis == 0 else None
+    if not dataset.chunks or any(each.code not in filters.DECODABLE for each in fallback.pipeline):
         return None
     table = chunk_table(dataset, layout, file)
     if table is None:
         return None
-    if memory_map and not pipeline and axis == 0 and np.all(table["size"] == layout.chunk_bytes):
+    unfiltered = not fallback.pipeline and np.all(table["size"] == layout.chunk_bytes)
+    if memory_map and unfiltered and layout.axis == 0:
         return MappedChunkReader(file, layout, table["offset"])
-    fallback = LibraryChunks(label, origin, path, [], pipeline)
-    return DecodedReader(label, layout, RawChunks(file, table, fallback))
+    return DecodedReader(fallback.label, layout, RawChunks(file, table, fallback))
 
 
 def _layout(dataset: h5py.Dataset, axis: int, members: list[str]) -> Layout:

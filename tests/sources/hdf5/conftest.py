@@ -1,0 +1,37 @@
+import collections
+
+import h5py
+import pytest
+
+from jax_sgmc_data.sources.hdf5 import decoded
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "data.h5"
+
+
+@pytest.fixture
+def write(path):
+    """Writes `data` as the dataset `x`, with h5py's options, and returns the path."""
+
+    def write(data, file_options=(), **options):
+        with h5py.File(path, "w", **dict(file_options)) as file:
+            file.create_dataset("x", data=data, **options)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """Counts how often each chunk is read, by each of the two ways."""
+    counts = {"raw": collections.Counter(), "h5py": collections.Counter()}
+    for name, reader in (("raw", decoded.RawChunks), ("h5py", decoded.LibraryChunks)):
+
+        def counting(self, layout, chunk, name=name, read=reader.read):
+            counts[name].update([chunk])
+            return read(self, layout, chunk)
+
+        monkeypatch.setattr(reader, "read", counting)
+    return counts

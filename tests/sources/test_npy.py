@@ -1,0 +1,65 @@
+import os
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import jax_sgmc_data as jsd
+from tests.support import assert_same, draw
+
+X = np.arange(24, dtype=np.float32).reshape(6, 4)
+ROWS = [5, 0, 5, 2]
+
+
+@pytest.mark.parametrize("stored", [X, np.asfortranarray(X), X.astype(">f8")])
+def test_a_tree_of_files_loads(make_loader, tmp_path, stored):
+    np.save(tmp_path / "x.npy", stored)
+    np.save(tmp_path / "y.npy", np.array([(i, i) for i in range(6)], [("a", "i2"), ("b", "f4")]))
+    data = jsd.from_npy((tmp_path / "x.npy", str(tmp_path / "y.npy")))
+    batches, info = draw(make_loader(data, 4), 3)
+    assert_same(batches, (X[info.index], {"a": info.index, "b": info.index}))
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_archive_is_a_dict(tmp_path, save):
+    save(tmp_path / "data.npz", x=X, y=X.T[0] > 4)
+    data = pickle.loads(pickle.dumps(jsd.from_npy(tmp_path / "data.npz")))
+    assert_same(data.read(ROWS), {"x": X[ROWS], "y": X[ROWS, 0] > 4})
+
+
+@pytest.mark.parametrize(("save", "name"), [(np.save, "x.npy"), (np.savez, "x.npz")])
+def test_rows_stay_on_disk(tmp_path, save, name):
+    save(tmp_path / name, np.zeros((100_000, 25), np.float32))
+    tracemalloc.start()
+    pickle.dumps(data := jsd.from_npy(tmp_path / name))
+    data.read(ROWS)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(np.array(["a"]), "strings"), (np.array([{}]), "pickled"), (np.float32(1), "scalar")],
+)
+def test_what_jax_cannot_hold_is_named(tmp_path, content, message):
+    np.savez(tmp_path / "data.npz", bad=content)
+    with pytest.raises(ValueError, match=rf"data\.npz:bad .*{message}"):
+        jsd.from_npy(tmp_path / "data.npz")
+
+
+def test_missing_foreign_and_truncated_files(tmp_path):
+    path = tmp_path / "x.npy"
+    with pytest.raises(FileNotFoundError, match=r"x\.npy"):
+        jsd.from_npy(path)
+    path.write_text("1,2,3\n4,5,6\n")
+    with pytest.raises(ValueError, match=r"x\.npy is not an array"):
+        jsd.from_npy(path)
+    np.save(path, X)
+    data = jsd.from_npy(path)
+    os.truncate(path, 150)
+    with pytest.raises(OSError, match=r"x\.npy was truncated"):
+        data.read(ROWS)
+    with pytest.raises(ValueError, match=r"x\.npy is truncated"):
+        jsd.from_npy(path)
