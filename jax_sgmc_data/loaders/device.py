@@ -16,6 +16,7 @@ from jax_sgmc_data.loaders.state import Batches, State
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.schedule import Draw, Schedule
 from jax_sgmc_data.orders.shuffle import Shuffle
+from jax_sgmc_data.orders.words import settle
 from jax_sgmc_data.sources.arrays import ArrayColumn, as_arrays
 from jax_sgmc_data.sources.columns import Columns
 from jax_sgmc_data.sources.fields import PyTree, device_spec, map_fields, row_bytes
@@ -79,10 +80,7 @@ class DeviceLoader(Loader):
         return Batches(jax.tree.map(lambda x: _gather_block(x, draw.row), self._rows), draw)
 
     def _settle(self, draw: Draw) -> Draw:
-        # This changes no value. XLA repeats cheap operations inside each gather that uses them,
-        # one row at a time, but it computes what ends in a division once, vectorised.
-        row = draw.row % np.uint32(self.observation_count)
-        return draw._replace(row=row.astype(jnp.int32))
+        return draw._replace(row=settle(draw.row, self.observation_count).astype(jnp.int32))
 
     def _block_length(self, state: State | None, steps: int) -> int:
         return even_block(steps, min(_LONGEST_BLOCK, _BLOCK_BYTES // max(1, row_bytes(self.spec))))

@@ -110,7 +110,7 @@ class Loader(Frozen, abc.ABC):
             raise ValueError(
                 f"with {self._schedule.order!r}, a batch of {self.batch_size} from "
                 f"{self.observation_count} rows can hold padding, which would count as data. Pass "
-                "information=True and use info.mask or info.weight, or pick another remainder."
+                "information=True and use info.mask or info.weight."
             )
         state, batch = self._next(state)
         return state, (batch.rows, self._information(batch.draw)) if information else batch.rows

@@ -153,7 +153,7 @@ def test_a_file_under_a_swmr_writer_gives_the_rows_it_had_when_opened(path, tmp_
     code = """
         import h5py, os, time
         file = h5py.File(sys.argv[1], "w", libver="latest")
-        x = file.create_dataset("x", data=np.arange(6), maxshape=(None,), chunks=(4,), compression=1)
+        x = file.create_dataset("x", data=range(6), maxshape=(None,), chunks=(4,), compression=1)
         file.swmr_mode = True
         for signal in sys.argv[2:]:
             print("ready", flush=True)
