@@ -1,8 +1,10 @@
 """Minibatches from inside compiled JAX code. The names in `__all__` are the public interface."""
 
-from jax_sgmc_data import estimators
+from jax_sgmc_data import augment, estimators
+from jax_sgmc_data.combine import concatenate, zip
 from jax_sgmc_data.compat import DeviceNumpyDataLoader, HDF5Loader, NumpyDataLoader
-from jax_sgmc_data.dataset import Dataset, from_arrays, from_hdf5, from_npy
+from jax_sgmc_data.constructors import from_arrays, from_hdf5, from_indexable, from_npy
+from jax_sgmc_data.dataset import Dataset
 from jax_sgmc_data.loaders.device import DeviceLoader
 from jax_sgmc_data.loaders.host import HostLoader
 from jax_sgmc_data.loaders.state import MiniBatchInformation
@@ -16,6 +18,7 @@ from jax_sgmc_data.orders.stratified import Stratified
 from jax_sgmc_data.orders.symmetric import Symmetric
 from jax_sgmc_data.orders.weighted import Weighted
 from jax_sgmc_data.sources.source import Source
+from jax_sgmc_data.standard import load
 
 __version__ = "0.1.0"
 
@@ -37,8 +40,13 @@ __all__ = [
     "Stratified",
     "Symmetric",
     "Weighted",
+    "augment",
+    "concatenate",
     "estimators",
     "from_arrays",
     "from_hdf5",
+    "from_indexable",
     "from_npy",
+    "load",
+    "zip",
 ]

@@ -1,28 +1,65 @@
-"""`Dataset`, and the functions that make one."""
+"""`Dataset`: the chainable front over sources and loaders."""
 
-from typing import Any
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from jax_sgmc_data.sources.arrays import array_table
+from jax_sgmc_data import pipeline
+from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.loaders.device import DeviceLoader
+from jax_sgmc_data.loaders.host import HostLoader
+from jax_sgmc_data.loaders.iterator import Epochs
+from jax_sgmc_data.loaders.maps import refuse_random
+from jax_sgmc_data.orders.hashing import Domain
+from jax_sgmc_data.orders.order import Order
+from jax_sgmc_data.orders.sequential import Sequential
+from jax_sgmc_data.orders.view_keys import Permutation
+from jax_sgmc_data.sources import cache, casts
 from jax_sgmc_data.sources.fields import PyTree, describe
-from jax_sgmc_data.sources.foreign import as_table
-from jax_sgmc_data.sources.hdf5.table import hdf5_table
-from jax_sgmc_data.sources.npy import npy_table
-from jax_sgmc_data.sources.source import Source
+from jax_sgmc_data.sources.foreign import unpack_data
+from jax_sgmc_data.sources.host_maps import HostMap
+from jax_sgmc_data.sources.source import Source, Table
+from jax_sgmc_data.sources.stages import NOTHING, EachElement, Map, Stage
+from jax_sgmc_data.sources.views import Selection, Windows, describe_rows
+
+T = TypeVar("T")
+
+_LONGEST = 2**63 - 1
 
 
 class Dataset:
-    """An immutable table of rows, from one of the `from_` functions or around any `Source`."""
+    """An immutable table of rows, from one of the `from_` functions or around any `Source`.
+
+    Each method returns a new dataset. Views copy no rows, and work on rows is done when they are
+    read.
+
+    >>> data = jsd.from_arrays(np.arange(10, dtype=np.int32)).skip(4).map(jnp.square)
+    >>> data
+    from_arrays.skip(4).map(square): 6 rows of int32[]
+    >>> [batch.tolist() for batch in data.batch(4)]
+    [[16, 25, 36, 49], [64, 81]]
+    """
 
     def __init__(self, source: Source) -> None:
-        self._table = as_table(source)
+        self._table, self._stage = unpack_data(source)
+        self._recipe: str = getattr(source, "_recipe", type(source).__name__)
+        self._spec = pipeline.row_spec(self._table, self._stage)
+
+    @classmethod
+    def _of(cls, table: Table, recipe: str, stage: Stage = NOTHING, spec: Any = None) -> "Dataset":
+        self = cls.__new__(cls)
+        self._table, self._stage, self._recipe = table, stage, recipe
+        self._spec = pipeline.row_spec(table, stage) if spec is None else spec
+        return self
 
     @property
     def spec(self) -> PyTree:
-        """The shapes and stored types of one row, as a pytree of `jax.ShapeDtypeStruct`."""
-        return jax.tree.map(lambda field: field, self._table.spec)
+        """The shapes and types of one row, as a pytree of `jax.ShapeDtypeStruct`."""
+        return jax.tree.map(lambda field: field, self._spec)
 
     @property
     def chunk_rows(self) -> int | None:
@@ -32,12 +69,166 @@ class Dataset:
     def __len__(self) -> int:
         return len(self._table)
 
+    def __repr__(self) -> str:
+        return f"{self._recipe}: {len(self)} rows of {describe(self._spec)}"
+
     def read(self, indices: Any) -> PyTree:
         """The rows at `indices`, which may be unsorted and may repeat, as NumPy arrays.
 
         >>> jsd.from_arrays(np.arange(0, 60, 10)).read([5, 0, 5, 2]).tolist()
         [50, 0, 50, 20]
         """
+        return self._evaluated("read").read(self._row_numbers(indices))
+
+    def take(self, n: int) -> "Dataset":
+        """The first `n` rows, or all if there are fewer."""
+        n = min(whole_number("n", n, 0, _LONGEST), len(self))
+        return self._view(range(n), f"take({n})")
+
+    def skip(self, n: int) -> "Dataset":
+        """All but the first `n` rows."""
+        n = min(whole_number("n", n, 0, _LONGEST), len(self))
+        return self._view(range(n, len(self)), f"skip({n})")
+
+    def select(self, indices: Any) -> "Dataset":
+        """The rows at `indices`, in that order, or those where a boolean mask is true."""
+        indices = np.asarray(indices)
+        if indices.dtype == bool and indices.shape == (len(self),):
+            indices = np.flatnonzero(indices)
+        rows = self._row_numbers(indices)
+        return self._view(rows, f"select({len(rows)} rows)", describe_rows("select", rows))
+
+    def shuffle(self, seed: Any) -> "Dataset":
+        """The rows in one fixed random order. For a new order each epoch, use `Shuffle()`."""
+        rows = Permutation(len(self), seed, Domain.SHUFFLE)
+        return self._view(rows, f"shuffle({seed})", f"shuffle({rows.key.tolist()})")
+
+    def split(self, fractions: Sequence[float], seed: Any) -> tuple["Dataset", ...]:
+        """Random, disjoint parts that hold every row between them, each in this dataset's order.
+
+        >>> [len(part) for part in jsd.from_arrays(np.arange(10)).split([0.8, 0.2], seed=0)]
+        [8, 2]
+        """
+        listed = not isinstance(fractions, Mapping) and np.ndim(fractions) == 1
+        if not (listed and min(fractions, default=-1) >= 0 and abs(sum(fractions) - 1) < 1e-6):
+            raise ValueError(
+                f"fractions must be a list of numbers that sum to 1, such as [0.8, 0.2], but is "
+                f"{fractions!r}."
+            )
+        rows = Permutation(len(self), seed, Domain.SPLIT)
+        ends = [round(math.fsum(fractions[:i]) * len(self)) for i in range(len(fractions))]
+        ends = [min(end, len(self)) for end in ends] + [len(self)]
+        return tuple(
+            self._view(
+                np.sort(rows[np.arange(ends[i], ends[i + 1])]),
+                f"split({list(map(float, fractions))}, {seed})[{i}]",
+                f"split({rows.key.tolist()}, {ends[i]}, {ends[i + 1]})",
+            )
+            for i in range(len(fractions))
+        )
+
+    def filter(self, fn: Callable[[Any], Any]) -> "Dataset":
+        """The rows for which `fn(row)` is true, found now in one pass, in JAX or Python."""
+        step = _named("filter", fn)
+        rows = pipeline.matching_rows(self._evaluated("filter"), fn)
+        return self._view(rows, step, describe_rows("select", rows))
+
+    def windows(self, length: int, stride: int = 1) -> "Dataset":
+        """Rows of `length` consecutive rows, each `stride` after the last. A short end is left out.
+
+        >>> jsd.from_arrays(np.arange(6)).windows(3, stride=2).read([0, 1]).tolist()
+        [[0, 1, 2], [2, 3, 4]]
+        """
+        length, stride = whole_number("length", length), whole_number("stride", stride)
+        if length > len(self):
+            raise ValueError(f"a window of {length} does not fit in {len(self)} rows. Shorten it.")
+        stage = self._stage if self._stage is NOTHING else EachElement(self._stage, length)
+        return self._then(
+            f"windows({length}, {stride})", Windows(self._table, length, stride), stage
+        )
+
+    def apply(self, fn: Callable[["Dataset"], T]) -> T:
+        """`fn(self)`, to put a function of your own in a chain."""
+        return fn(self)
+
+    def map(self, fn: Callable[[Any], Any]) -> "Dataset":
+        """Applies `fn(row)` in JAX, inside the compiled step and after the transfer."""
+        return self._then(_named("map", fn), self._table, Map.of(self._stage, fn, random=False))
+
+    def random_map(self, fn: Callable[[jax.Array, Any], Any]) -> "Dataset":
+        """Like `map`, with `fn(key, row)`. The key follows from the chain and its position."""
+        step = _named("random_map", fn)
+        return self._then(step, self._table, Map.of(self._stage, fn, random=True))
+
+    def map_host(self, fn: Callable[[Any], Any]) -> "Dataset":
+        """Applies `fn(row)` in NumPy or any Python, but not JAX, before the transfer."""
+        step = _named("map_host", fn)
+        return self._then(step, HostMap(self._on_host(step), fn, step, random=False), NOTHING)
+
+    def random_map_host(self, fn: Callable[[np.random.Generator, Any], Any]) -> "Dataset":
+        """Like `map_host`, with `fn(generator, row)`. It needs a `HostLoader`."""
+        step = _named("random_map_host", fn)
+        return self._then(step, HostMap(self._on_host(step), fn, step, random=True), NOTHING)
+
+    def astype(self, dtypes: Any) -> "Dataset":
+        """Converts all fields to one type, or those that a dict or tuple of types names.
+
+        A wider type is applied after the transfer. A narrower one is applied before it, and a
+        value that does not fit is an error.
+        """
+        wanted = casts.dtype_of_each(self._spec, dtypes)
+        names = ", ".join(dtype.name for dtype in jax.tree.leaves(wanted))
+        return self._then(f"astype({names})", *casts.cast(self._table, self._stage, wanted))
+
+    def cache(
+        self, path: str | os.PathLike[str] | None = None, *, version: Any = None
+    ) -> "Dataset":
+        """Computes all rows now, and keeps them in memory or in the folder `path`.
+
+        A cache on disk is used again while the views, the row count, the spec and `version` are
+        the same. It cannot see that a function or a stored value has changed: raise `version`.
+        """
+        table = self._evaluated("cache")
+        table = cache.in_memory(table) if path is None else cache.on_disk(table, path, version)
+        self._table.close()
+        return self._then(
+            "cache()" if path is None else f"cache({os.fspath(path)!r})", table, NOTHING
+        )
+
+    def batch(
+        self, n: int, *, order: Order = Sequential(), seed: Any = 0, **options: Any
+    ) -> Epochs:
+        """Batches for a Python loop, from a loader for where the rows already are.
+
+        `options` are those of `iterate` and of `HostLoader`.
+        """
+        loop = {name: options.pop(name) for name in _ITERATE_OPTIONS if name in options}
+        make = DeviceLoader if self._table.on_device and not options else HostLoader
+        return make(self, n, order=order, **options).iterate(seed, **loop)
+
+    def _then(self, step: str, table: Table, stage: Stage) -> "Dataset":
+        return Dataset._of(table, f"{self._recipe}.{step}", stage)
+
+    def _view(self, rows: Any, step: str, identity: str | None = None) -> "Dataset":
+        table = Selection(self._table, rows, identity or step)
+        return Dataset._of(table, f"{self._recipe}.{step}", self._stage, self._spec)
+
+    def _evaluated(self, what: str) -> Table:
+        refuse_random(what, self._table.random_maps + self._stage.random_maps)
+        if self._stage is NOTHING:
+            return self._table
+        return pipeline.Evaluated(self._table, self._stage, self._spec)
+
+    def _on_host(self, step: str) -> Table:
+        table = casts.without_stage(self._table, self._stage)
+        if table is None:
+            raise ValueError(
+                f"{step} cannot follow {self._recipe}: JAX maps run after the transfer, and host "
+                "maps before it. Put the host map first, or put cache() between them."
+            )
+        return table
+
+    def _row_numbers(self, indices: Any) -> np.ndarray:
         indices = np.asarray(indices)
         if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
             raise TypeError(
@@ -47,61 +238,13 @@ class Dataset:
         outside = indices[(indices < 0) | (indices >= len(self))]
         if outside.size:
             raise IndexError(f"there is no row {outside[0]} in a dataset of {len(self)} rows.")
-        return self._table.read(indices.astype(np.int64))
-
-    def __repr__(self) -> str:
-        return f"Dataset({len(self)} rows of {describe(self._table.spec)})"
+        return indices.astype(np.int64)
 
 
-def from_arrays(tree: PyTree) -> Dataset:
-    """A dataset over a pytree of arrays with one entry a row. NumPy arrays are not copied.
-
-    Lists of numbers and pandas Series count as arrays. A DataFrame or a structured array becomes
-    a dict of its columns.
-
-    >>> jsd.from_arrays({"x": np.zeros((3, 2), np.float32), "y": [0, 1, 1]})
-    Dataset(3 rows of {'x': 'float32[2]', 'y': 'int64[]'})
-    """
-    return Dataset(array_table(tree))
+_ITERATE_OPTIONS = ("information", "progress", "device")
 
 
-def from_npy(path_or_tree_of_paths: PyTree) -> Dataset:
-    """A dataset over `.npy` or `.npz` files, which are memory-mapped.
-
-    An `.npz` file becomes a dict of its arrays. Compressed ones are read into memory.
-
-    >>> np.save("x.npy", np.zeros((3, 2), np.float32))
-    >>> jsd.from_npy({"x": "x.npy"})
-    Dataset(3 rows of {'x': 'float32[2]'})
-    """
-    return Dataset(npy_table(path_or_tree_of_paths))
-
-
-def from_hdf5(
-    path_or_paths_or_group: Any,
-    fields: Any = None,
-    *,
-    group: str = "/",
-    axis: int = 0,
-    memory_map: bool = True,
-) -> Dataset:
-    """A dataset over HDF5 files, whose rows stay on disk.
-
-    Args:
-        path_or_paths_or_group: A path; a glob, whose files are taken in natural order; a list of
-            paths; or an open `h5py.File` or group, which stays the caller's to close.
-        fields: A list of dataset names, which gives a dict, or a name, dict or tuple of names,
-            which gives a batch that shape. A compound's member is named `dataset/member`. By
-            default, every dataset under `group`.
-        group: The group from which names start.
-        axis: The axis that counts the rows. For MATLAB's rows it is -1.
-        memory_map: False reads with system calls instead. That is slower, but a file that shrinks
-            during a read then gives an error, where a map would kill the process.
-
-    >>> import h5py
-    >>> with h5py.File("data.h5", "w") as file:
-    ...     file["x"], file["y"] = np.zeros((3, 2), np.float32), np.zeros(3, np.int8)
-    >>> jsd.from_hdf5("data.h5", {"features": "x"})
-    Dataset(3 rows of {'features': 'float32[2]'})
-    """
-    return Dataset(hdf5_table(path_or_paths_or_group, fields, group, axis, memory_map))
+def _named(method: str, fn: Any) -> str:
+    if not callable(fn):
+        raise TypeError(f"{method} takes a function, but got {fn!r}.")
+    return f"{method}({getattr(fn, '__name__', type(fn).__name__)})"

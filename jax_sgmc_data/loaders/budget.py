@@ -12,7 +12,7 @@ _LONGEST_BLOCK = 1024
 _COPIES = 4
 
 # `jax.vmap(loader.init_state)` hides the number of chains, so a block leaves room for this many.
-_UNSEEN_CHAINS = 16
+_UNSEEN_CHAINS = 8
 
 _MOST_SEQUENCES = 8
 
@@ -26,12 +26,14 @@ class Budget:
         cached_batches: The block length that the user asked for.
         prefetch: The most blocks to read ahead.
         memory_limit: The user's limit. Without one, a default guides the sizes but refuses nothing.
+        decodes: Whether the source has chunks to decode, which then get most of the memory.
     """
 
     batch_bytes: int
     cached_batches: int | None
     prefetch: int
     memory_limit: int | None
+    decodes: bool
 
     @property
     def total(self) -> int:
@@ -39,8 +41,9 @@ class Budget:
 
     def block_length(self, chains: int) -> int:
         """The batches in a block of each of `chains` chains."""
-        share = self.total // (_COPIES + self.prefetch) // max(chains, _UNSEEN_CHAINS)
-        fitting = min(_BLOCK_BYTES, share) // self.batch_bytes
+        share = self.total // (4 if self.decodes else 1) // (_COPIES + self.prefetch) // chains
+        room = self.total // _COPIES // _UNSEEN_CHAINS
+        fitting = min(_BLOCK_BYTES, share, room) // self.batch_bytes
         length = self.cached_batches or max(1, min(fitting, _LONGEST_BLOCK))
         self.check(chains, length)
         return length

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from jax_sgmc_data.orders import words
 from jax_sgmc_data.orders.schedule import Schedule
+from jax_sgmc_data.sources.replacing import replacing
 
 VERSION = 1
 _VERSION_ENTRY = "jax_sgmc_data_version"
@@ -69,20 +69,9 @@ def decode(
 
 def write(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> None:
     """Replaces the file at `path` in one step, so that a kill leaves the old one whole."""
-    if jax.process_index() != 0:
-        return
-    target = os.path.realpath(os.path.expanduser(path))
-    os.makedirs(os.path.dirname(target), exist_ok=True)
-    partial = f"{target}.{secrets.token_hex(4)}.partial"
-    try:
-        with open(partial, "x", encoding="ascii") as file:
-            file.write(json.dumps(checkpoint) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(partial)
+    if jax.process_index() == 0:
+        with replacing(os.path.realpath(os.path.expanduser(path))) as file:
+            file.write(json.dumps(checkpoint).encode() + b"\n")
 
 
 def _read(path: str | os.PathLike[str]) -> Any:

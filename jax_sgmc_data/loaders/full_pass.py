@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_sgmc_data.loaders.loops import scan_blocks
+from jax_sgmc_data.loaders.maps import map_rows, refuse_random
 from jax_sgmc_data.loaders.state import Batches
 from jax_sgmc_data.orders.sequential import Sequential
 from jax_sgmc_data.sources.fields import PyTree
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 def map_all(fn: Callable[..., Any], loader: "Loader", args: tuple[Any, ...]) -> PyTree:
     """The body of `Loader.map_all`."""
     per_row = jax.vmap(lambda row: fn(row, *args))
-    _, results = _scan_rows(loader, lambda _, batch, __: (None, per_row(batch.rows)), None)
+    _, results = _scan_rows(
+        loader, lambda _, batch, __: (None, per_row(map_rows(loader._stage, batch.rows))), None
+    )
     return jax.tree.map(lambda y: lax.collapse(y, 0, 2)[: loader.observation_count], results)
 
 
@@ -30,7 +33,7 @@ def sum_all(fn: Callable[..., Any], loader: "Loader", args: tuple[Any, ...]) -> 
     zeros = [jnp.zeros(shape.shape, _sum_dtype(shape.dtype)) for shape in shapes]
 
     def add_batch(sums: list[Any], batch: Batches, _: None) -> tuple[list[Any], None]:
-        terms = jax.tree.leaves(per_row(batch.rows))
+        terms = jax.tree.leaves(per_row(map_rows(loader._stage, batch.rows)))
         terms = [
             jax.vmap(jnp.where, (0, 0, None))(batch.draw.mask, y, y.dtype.type(0)) for y in terms
         ]
@@ -41,18 +44,19 @@ def sum_all(fn: Callable[..., Any], loader: "Loader", args: tuple[Any, ...]) -> 
 
 
 def _scan_rows(loader: "Loader", body: Any, carry: PyTree) -> tuple[PyTree, PyTree]:
+    refuse_random("a full pass", loader._random_maps)
     schedule = Sequential("pad")._schedule(loader.observation_count, loader.batch_size)
     key, steps = jnp.zeros(2, jnp.uint32), schedule.steps_per_epoch
     # Differentiation keeps only each block's cursor, and fetches the block again on the way back.
     return scan_blocks(
-        jax.checkpoint(body, prevent_cse=False),
         lambda cursor, length: loader._block(schedule, key, cursor, length),
         schedule.advance,
         jnp.zeros(3, jnp.uint32),
+        steps,
+        loader._block_length(None, steps),
+        jax.checkpoint(body, prevent_cse=False),
         carry,
         None,
-        steps=steps,
-        block=loader._block_length(None, steps),
         wrap=jax.checkpoint,
     )[1:]
 

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -13,18 +13,23 @@ import numpy as np
 from jax_sgmc_data.arguments import whole_number
 from jax_sgmc_data.frozen import Frozen
 from jax_sgmc_data.loaders import checkpoint, full_pass, loops
+from jax_sgmc_data.loaders.iterator import Epochs
+from jax_sgmc_data.loaders.maps import map_batch, mapped_spec
+from jax_sgmc_data.loaders.placement import Delivery
+from jax_sgmc_data.loaders.programs import apply
 from jax_sgmc_data.loaders.state import Batches, Cache, MiniBatchInformation, State
 from jax_sgmc_data.orders.hashing import digest
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.schedule import ROW_LIMIT, Draw, Schedule
 from jax_sgmc_data.orders.seeds import chain_keys, seed_key
 from jax_sgmc_data.sources.fields import PyTree
+from jax_sgmc_data.sources.source import Table
+from jax_sgmc_data.sources.stages import NOTHING, Stage
 
 
-def plan(
-    row_count: int, fingerprint: str, batch_size: int, order: Order
-) -> tuple[Schedule, np.ndarray]:
+def plan(table: Table, batch_size: int, order: Order) -> tuple[Schedule, np.ndarray]:
     """Checks a loader's arguments. Returns its schedule, and the digests for its checkpoints."""
+    row_count = len(table)
     batch_size = whole_number("batch_size", batch_size)
     if not isinstance(order, Order):
         raise TypeError(f"order must be an order such as Shuffle(), but is {order!r}.")
@@ -35,7 +40,7 @@ def plan(
             f"the data has {row_count} rows, but a loader takes fewer than 2**31. Split it among "
             "several loaders, or group rows into longer ones."
         )
-    digests = np.array([order._digest(), digest(fingerprint)], np.uint32)
+    digests = np.array([order._digest(), digest(table.fingerprint())], np.uint32)
     return order._schedule(row_count, batch_size), digests
 
 
@@ -44,11 +49,18 @@ class Loader(Frozen, abc.ABC):
 
     _schedule: Schedule
     _digests: Any
+    _stage: Stage
+    _random_maps: int
 
-    @property
     @abc.abstractmethod
-    def spec(self) -> PyTree:
-        """The shapes and types of a batch, as a pytree of `jax.ShapeDtypeStruct`."""
+    def _stored_spec(self) -> PyTree:
+        """The spec of a batch before the dataset's JAX maps."""
+
+    @abc.abstractmethod
+    def _deliver(
+        self, key: np.ndarray, cursor: np.ndarray, delivery: Delivery
+    ) -> Iterator[list[Batches]]:
+        """The finished batches from `cursor` on, a block at a time, prepared ahead of need."""
 
     @abc.abstractmethod
     def _next(self, state: State) -> tuple[State, Batches]:
@@ -68,6 +80,11 @@ class Loader(Frozen, abc.ABC):
 
     def _empty_cache(self, chains: tuple[int, ...]) -> Cache | None:
         return None
+
+    @property
+    def spec(self) -> PyTree:
+        """The shapes and types of a batch, as a pytree of `jax.ShapeDtypeStruct`."""
+        return mapped_spec(self._stage, self._stored_spec())
 
     @property
     def observation_count(self) -> int:
@@ -112,8 +129,10 @@ class Loader(Frozen, abc.ABC):
                 f"{self.observation_count} rows can hold padding, which would count as data. Pass "
                 "information=True and use info.mask or info.weight."
             )
-        state, batch = self._next(state)
-        return state, (batch.rows, self._information(batch.draw)) if information else batch.rows
+        after, (rows, draw) = self._next(state)
+        if self._stage is not NOTHING:
+            rows = self._run(apply, Loader._mapped, state.key, state.cursor, rows)
+        return after, (rows, self._information(draw)) if information else rows
 
     def position(self, state: State) -> tuple[Any, Any]:
         """The epoch, and the row within it, at which the next batch starts.
@@ -230,6 +249,35 @@ class Loader(Frozen, abc.ABC):
         """
         return self._run(full_pass.sum_all, fn, args)
 
+    def iterate(
+        self,
+        seed_or_state: Any,
+        *,
+        information: bool = False,
+        progress: bool = False,
+        device: Any = None,
+    ) -> Epochs:
+        """Batches for Python loops. Each `for` over the result runs to the end of an epoch.
+
+        The result has `len`, `.state` and `close()`, and is a context manager.
+
+        Args:
+            seed_or_state: A seed, or the state to go on from.
+            information: Gives `(batch, info)`. Without it, padding is cut off.
+            progress: Shows a bar with the time left.
+            device: The JAX device that batches are placed on ahead of need, or `"numpy"`.
+
+        >>> loader = jsd.HostLoader(np.arange(5), batch_size=2, order=jsd.Sequential())
+        >>> with loader.iterate(0) as batches:
+        ...     [batch.tolist() for batch in batches], loader.position(batches.state)
+        ([[0, 1], [2, 3], [4]], (1, 0))
+        """
+        given = isinstance(seed_or_state, State)
+        state = seed_or_state if given else self.init_state(seed_or_state)
+        _check_state(state, "iterate")
+        self._check_precision()
+        return Epochs(self, state, information, progress, device)
+
     def close(self) -> None:
         """Ends threads and closes files. They start again on the next use."""
 
@@ -248,6 +296,9 @@ class Loader(Frozen, abc.ABC):
     def _state(self, key: Any, cursor: Any) -> State:
         self._check_precision()
         return State(jnp.asarray(key), jnp.asarray(cursor), self._empty_cache(key.shape[:-1]))
+
+    def _mapped(self, key: jax.Array, cursor: jax.Array, rows: PyTree) -> PyTree:
+        return map_batch(self._stage, self._schedule, key, cursor, rows)
 
     def _information(self, draw: Draw) -> MiniBatchInformation:
         return MiniBatchInformation(

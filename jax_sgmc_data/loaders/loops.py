@@ -1,6 +1,7 @@
 """The loop over batches, which fetches a block at a time."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -42,15 +43,14 @@ def even_block(steps: int, longest: int) -> int:
 
 
 def scan_blocks(
-    body: Callable[[Any, Batches, Any], tuple[Any, Any]],
-    fetch: Callable[[jax.Array, int], Batches],
+    fetch: Callable[[jax.Array, int], PyTree],
     advance: Callable[[jax.Array, int], jax.Array],
     cursor: jax.Array,
-    carry: PyTree,
-    xs: PyTree,
-    *,
     steps: int,
     block: int,
+    body: Callable[[Any, Any, Any], tuple[Any, Any]],
+    carry: PyTree,
+    xs: PyTree,
     wrap: Callable[[Any], Any] = lambda run_block: run_block,
 ) -> tuple[jax.Array, PyTree, PyTree]:
     """`lax.scan` of `body(carry, batch, x)` over `steps` batches, fetched `block` at a time.
@@ -97,58 +97,44 @@ def scan(
     if progress and block > steps // TICKS:
         block = even_block(steps, min(block, steps // (TICKS // 4)))
 
-    def run(body: Any, carry: PyTree, **options: Any) -> tuple[jax.Array, PyTree, PyTree]:
-        def fetch(cursor: jax.Array, length: int) -> Batches:
-            return loader._block(schedule, state.key, cursor, length)
+    def fetch(cursor: jax.Array, length: int) -> tuple[Batches, jax.Array]:
+        return loader._block(schedule, state.key, cursor, length), schedule.starts(cursor, length)
 
-        return scan_blocks(
-            body,
-            fetch,
-            schedule.advance,
-            state.cursor,
-            carry,
-            xs,
-            steps=steps,
-            block=block,
-            **options,
-        )
-
-    def keep_all(carry: PyTree, batch: Batches, x: PyTree) -> tuple[PyTree, PyTree]:
-        result = step(carry, batch.rows, loader._information(batch.draw), x)
+    def one_step(carry: PyTree, fetched: Any, x: PyTree) -> tuple[PyTree, PyTree]:
+        (rows, draw), cursor = fetched
+        result = step(carry, loader._mapped(state.key, cursor, rows), loader._information(draw), x)
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"step must return (carry, output), but returned {result!r:.200}.")
         return result[0], result[1]
 
+    run = functools.partial(scan_blocks, fetch, schedule.advance, state.cursor, steps, block)
     kept = None
     if thin > 1:
         kept = jax.tree.map(
             lambda y: jnp.zeros((steps // thin, *y.shape[1:]), y.dtype),
-            jax.eval_shape(lambda: run(keep_all, carry)[2]),
+            jax.eval_shape(lambda: run(one_step, carry, xs)[2]),
         )
 
-    def body(loop: Any, batch: Batches, x: PyTree) -> tuple[Any, PyTree]:
+    def counted_step(loop: Any, fetched: Any, x: PyTree) -> tuple[Any, PyTree]:
         done, carry, kept = loop
-        carry, output = keep_all(carry, batch, x)
-        if thin > 1:
+        carry, output = one_step(carry, fetched, x)
+        if 1 < thin <= steps:
             # Each step overwrites its group's entry, which leaves that of the group's last step.
-            if steps >= thin:
-                kept = jax.tree.map(
-                    lambda k, y: k.at[done // thin].set(y, mode="drop"), kept, output
-                )
-            output = None
-        return (done + 1, carry, kept), output
+            kept = jax.tree.map(lambda k, y: k.at[done // thin].set(y, mode="drop"), kept, output)
+        return (done + 1, carry, kept), output if thin == 1 else None
 
     bar = Progress(steps)
 
     def with_bar(run_block: Any) -> Any:
         def reporting(loop: Any, xs: PyTree) -> Any:
-            bar.report(loop[1][0], every=block * max(1, steps // block // TICKS))
+            _, (done, _, _) = loop
+            bar.report(done, every=block * max(1, steps // block // TICKS))
             return run_block(loop, xs)
 
-        return reporting
+        return reporting if progress else run_block
 
     start = (jnp.zeros((), jnp.int32), carry, kept)
-    cursor, (_, carry, kept), outputs = run(body, start, **({"wrap": with_bar} if progress else {}))
+    cursor, (_, carry, kept), outputs = run(counted_step, start, xs, wrap=with_bar)
     if progress:
         bar.finish(after=cursor)
     return dataclasses.replace(state, cursor=cursor), carry, outputs if thin == 1 else kept

@@ -44,6 +44,12 @@ class ReadAhead(Generic[Request]):
             return self._compute(request)
         return future.result()
 
+    def drop(self, unwanted: Callable[[Request], bool]) -> None:
+        """Forgets some answers."""
+        with self._changed:
+            for request in list(filter(unwanted, self._futures)):
+                self._futures.pop(request).cancel()
+
     def close(self, timeout: float | None = None) -> None:
         """Forgets all answers, and waits for the threads to end."""
         with self._changed:

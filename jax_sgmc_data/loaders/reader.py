@@ -1,6 +1,7 @@
 """The host's half of a `HostLoader`: NumPy only, since JAX can deadlock inside a callback."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,12 @@ import numpy as np
 from jax_sgmc_data.loaders.budget import Budget
 from jax_sgmc_data.loaders.read_ahead import ReadAhead
 from jax_sgmc_data.loaders.state import Batches
+from jax_sgmc_data.orders.hashing import Domain
 from jax_sgmc_data.orders.schedule import Schedule
+from jax_sgmc_data.orders.view_keys import fold_words, row_words
 from jax_sgmc_data.sources.chunk_cache import ChunkCache
 from jax_sgmc_data.sources.fields import PyTree, row_bytes
+from jax_sgmc_data.sources.seeds import Seeds
 from jax_sgmc_data.sources.source import Table
 
 
@@ -20,6 +24,8 @@ class _Request(NamedTuple):
     length: int
     chains: bytes
     """The key and cursor of each chain."""
+    finish: Callable[[np.ndarray, Batches], Any] | None
+    """What else to do ahead of time, when no callback waits for the block."""
 
 
 class Reader:
@@ -34,22 +40,42 @@ class Reader:
         """A block for each lane of `request[..., 6]`: a key, a cursor, and whether it needs one."""
         lanes = request.reshape(-1, 6)
         needy = lanes[:, 5] != 0
-        chains = lanes[needy, :5]
-        waiting, self._chunks.limit = self.budget.divide(len(lanes), length)
-        requests = [_Request(schedule, length, chains.tobytes())]
-        for _ in range(min(self.budget.prefetch, waiting)):
-            chains[:, 2:] = schedule.advance(chains[:, 2:], length)
-            requests.append(_Request(schedule, length, chains.tobytes()))
-        blocks = self._ahead.get(requests[0], requests[1:], waiting)
+        blocks = self._get(schedule, length, lanes[needy, :5], len(lanes), None)
         return blocks if needy.all() else jax.tree.map(lambda x: _spread(x, needy), blocks)
 
-    def _read(self, request: _Request) -> Batches:
+    def finished(
+        self, schedule: Schedule, length: int, key: np.ndarray, cursor: np.ndarray, finish: Any
+    ) -> Any:
+        """`finish(chain, block)` for the block of one chain."""
+        return self._get(schedule, length, np.concatenate([key, cursor])[None], 1, finish)
+
+    def forget(self, finish: Any) -> None:
+        """Drops the blocks that were read ahead for `finish`."""
+        self._ahead.drop(lambda request: request.finish is finish)
+
+    def _get(
+        self, schedule: Schedule, length: int, chains: np.ndarray, lanes: int, finish: Any
+    ) -> Any:
+        waiting, self._chunks.limit = self.budget.divide(lanes, length)
+        requests = [_Request(schedule, length, chains.tobytes(), finish)]
+        for _ in range(min(self.budget.prefetch, waiting)):
+            chains[:, 2:] = schedule.advance(chains[:, 2:], length)
+            requests.append(_Request(schedule, length, chains.tobytes(), finish))
+        return self._ahead.get(requests[0], requests[1:], waiting)
+
+    def _read(self, request: _Request) -> Any:
         chains = np.frombuffer(request.chains, np.uint32).reshape(-1, 5)
-        draw = request.schedule.block(chains[:, :2], chains[:, 2:], request.length)
+        schedule, keys, cursors = request.schedule, chains[:, :2], chains[:, 2:]
+        draw, seeds = schedule.block(keys, cursors, request.length), None
+        if self.table.random_maps:
+            starts = schedule.starts(cursors, request.length)
+            words = row_words(schedule, keys[:, None], starts, Domain.HOST_MAP)
+            seeds = Seeds(words.reshape(-1, 2), 0, fold_words)
         with self._chunks.lent():
-            rows = self.table.read_as(draw.row.ravel().astype(np.int64), self.spec)
+            rows = self.table.read_as(draw.row.ravel().astype(np.int64), self.spec, seeds)
         rows = jax.tree.map(lambda x: x.reshape(*draw.row.shape, *x.shape[1:]), rows)
-        return Batches(rows, draw._replace(row=draw.row.astype(np.int32)))
+        block = Batches(rows, draw._replace(row=draw.row.astype(np.int32)))
+        return block if request.finish is None else request.finish(chains[0], block)
 
     def _warn_of_waste(self, factor: float) -> None:
         chunk_rows = self.table.chunk_rows or 1

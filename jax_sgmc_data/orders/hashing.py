@@ -19,6 +19,10 @@ class Domain(enum.IntEnum):
     SEED = 1
     CHAIN = 2
     ORDER = 3
+    SHUFFLE = 4
+    SPLIT = 5
+    MAP = 6
+    HOST_MAP = 7
 
 
 def mix(x: Word) -> Word:

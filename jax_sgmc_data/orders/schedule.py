@@ -122,10 +122,14 @@ class Schedule(Frozen):
             position = xp.where(steps < left, ahead, step * size)
         return pack([*words.add(epoch, laps), position])
 
+    def starts(self, cursor: Word, steps: int) -> Word:
+        """The cursors of the next `steps` batches, on a new axis before the last."""
+        offsets = np.arange(steps, dtype=np.uint32).reshape((1,) * (cursor.ndim - 1) + (-1, 1))
+        return self.advance(cursor[..., None, :], offsets)
+
     def block(self, key: Word, cursor: Word, steps: int) -> Draw:
         """The next `steps` batches, on a new axis before the batch axis."""
-        offsets = np.arange(steps, dtype=np.uint32).reshape((1,) * (cursor.ndim - 1) + (-1, 1))
-        return self.draw(key[..., None, :], self.advance(cursor[..., None, :], offsets))
+        return self.draw(key[..., None, :], self.starts(cursor, steps))
 
     def seek(self, step: Any) -> Word:
         """The cursor after `step` batches: a Python int, or integers with a last axis of one."""

@@ -1,5 +1,6 @@
 """Arrays in memory, in the forms in which people hold them."""
 
+import functools
 import mmap
 import os
 import sys
@@ -26,17 +27,22 @@ def take_rows(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 class ArrayColumn(Column):
-    """A NumPy array, which is not copied."""
+    """A NumPy array, which is not copied, or a JAX array, which is fetched when first read."""
 
-    def __init__(self, name: str, array: np.ndarray) -> None:
-        self.name, self.length, self._array = name, len(array), array
+    def __init__(self, name: str, array: Any) -> None:
+        self.name, self.length, self.array = name, len(array), array
         self.spec = jax.ShapeDtypeStruct(array.shape[1:], native(array.dtype))
+        self.on_device = isinstance(array, jax.Array)
+
+    @functools.cached_property
+    def _values(self) -> np.ndarray:
+        return np.asarray(self.array)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        return take_rows(self._array, indices).astype(self.spec.dtype, copy=False)
+        return take_rows(self._values, indices).astype(self.spec.dtype, copy=False)
 
     def is_cheap_to_scan(self) -> bool:
-        owner: Any = self._array
+        owner: Any = self._values
         while getattr(owner, "base", None) is not None:
             owner = owner.base
         return not isinstance(owner, mmap.mmap) or super().is_cheap_to_scan()
@@ -44,7 +50,29 @@ class ArrayColumn(Column):
 
 def array_table(tree: PyTree) -> Columns:
     """The table of a pytree of anything that `as_arrays` takes."""
-    return Columns(map_fields(lambda name, x: ArrayColumn(name, np.asarray(x)), as_arrays(tree)))
+    return Columns(map_fields(ArrayColumn, as_arrays(tree)))
+
+
+def as_row(row: PyTree) -> PyTree:
+    """One row from a user's Python, as a pytree of NumPy arrays."""
+
+    def convert(path: Any, value: Any) -> PyTree:
+        if isinstance(value, np.generic) or type(value) is np.ndarray:
+            array = value
+        elif isinstance(value, Mapping):
+            return as_row(dict(value))
+        elif isinstance(value, jax.Array):
+            raise TypeError(
+                f"{field_name(path)} is a JAX array, but JAX can deadlock in code that runs on "
+                "the host. Use NumPy here, or map() for JAX."
+            )
+        else:
+            array = _numpy(field_name(path), value)
+        if kind := unsupported(array.dtype):
+            raise ValueError(f"{field_name(path)} holds {kind}, which JAX cannot. Leave it out.")
+        return array
+
+    return jax.tree.map_with_path(convert, row, is_leaf=lambda x: type(x) is list and _is_values(x))
 
 
 def as_arrays(tree: PyTree) -> PyTree:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.sources.fields import PyTree, narrow, row_bytes
+from jax_sgmc_data.sources.seeds import Seeds
 from jax_sgmc_data.sources.source import CHEAP_BYTES, Table, slabs
 
 
@@ -17,6 +18,7 @@ class Column(abc.ABC):
     length: int
     spec: jax.ShapeDtypeStruct
     chunk_rows: int | None = None
+    on_device: bool = False
 
     @abc.abstractmethod
     def take(self, indices: np.ndarray) -> np.ndarray:
@@ -47,12 +49,13 @@ class Columns(Table):
     """A pytree of columns of equal length."""
 
     def __init__(self, tree: PyTree) -> None:
-        self._tree = tree
+        self.tree = tree
         self._columns: list[Column] = jax.tree.leaves(tree)
         self._length = common_length(
             [column.name for column in self._columns], [column.length for column in self._columns]
         )
         self.spec = jax.tree.map(lambda column: column.spec, tree)
+        self.on_device = all(column.on_device for column in self._columns)
         chunked = [column for column in self._columns if column.chunk_rows]
         if chunked:
             # The widest field is the one that it costs most to read badly.
@@ -66,20 +69,21 @@ class Columns(Table):
         return [column.take(indices) for column in self._columns]
 
     def read(self, indices: np.ndarray) -> PyTree:
-        return jax.tree.unflatten(jax.tree.structure(self._tree), self._take(indices))
+        return jax.tree.unflatten(jax.tree.structure(self.tree), self._take(indices))
 
-    def read_as(self, indices: np.ndarray, spec: PyTree) -> PyTree:
+    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
         return jax.tree.map(
             lambda column, rows, field: narrow(column.name, rows, field.dtype),
-            self._tree,
+            self.tree,
             self.read(indices),
             spec,
         )
 
     def check_fits(self, spec: PyTree) -> None:
         for column, field in zip(self._columns, jax.tree.leaves(spec), strict=True):
-            if field.dtype != column.spec.dtype and column.is_cheap_to_scan():
-                for indices in slabs(self._length, column.spec, column.chunk_rows):
+            # Asked first, since it fetches a JAX array, which must not happen in a callback.
+            if column.is_cheap_to_scan() and field.dtype != column.spec.dtype:
+                for indices in slabs(self._length, row_bytes(column.spec), column.chunk_rows):
                     narrow(column.name, column.take(indices), field.dtype)
 
     def close(self) -> None:

@@ -58,26 +58,40 @@ def row_bytes(spec: PyTree) -> int:
     return sum(field.size * field.dtype.itemsize for field in jax.tree.leaves(spec))
 
 
+class _Text(str):
+    __repr__ = str.__str__
+
+
 def describe(spec: PyTree) -> str:
-    """A spec in short, as in `{'x': 'float32[3]'}`."""
-    return str(jax.tree.map(lambda field: f"{field.dtype}{list(field.shape)}", spec))
+    """A spec in short, as in `{'x': float32[3]}`."""
+    return str(jax.tree.map(lambda field: _Text(f"{field.dtype}{list(field.shape)}"), spec))
 
 
 def narrow(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Converts to `dtype`. Floats may round; a value that would wrap or overflow is an error."""
     if values.dtype == dtype:
         return values
+    if values.dtype.kind == "c" and dtype.kind != "c":
+        raise ValueError(f"{name} is complex, so it cannot become {dtype}. Take its real part.")
     with np.errstate(over="ignore", invalid="ignore"):
         result = values.astype(dtype)
     if jnp.issubdtype(dtype, jnp.inexact):
-        lost = np.isinf(result)
+        lost = ~np.isfinite(result)
         if lost.any():
             lost &= np.isfinite(values)
     else:
         lost = result != values
     if lost.any():
+        remedy = "use a type that holds it"
+        if values.dtype.kind == dtype.kind and values.itemsize == 2 * dtype.itemsize >= 8:
+            remedy = "keep 64 bits with jax.config.update('jax_enable_x64', True)"
         raise ValueError(
             f"{name} holds {values[lost][0]}, which does not fit {dtype}. Rescale the field, or "
-            "keep 64 bits with jax.config.update('jax_enable_x64', True)."
+            f"{remedy}."
         )
     return result
+
+
+def narrow_all(rows: PyTree, spec: PyTree) -> PyTree:
+    """`narrow` for each field."""
+    return map_fields(lambda name, x, field: narrow(name, x, field.dtype), rows, spec)

@@ -9,19 +9,16 @@ import numpy as np
 from jax_sgmc_data.sources.arrays import array_table, check_unmasked
 from jax_sgmc_data.sources.fields import PyTree, map_fields, narrow, native, unsupported
 from jax_sgmc_data.sources.source import Source, Table
+from jax_sgmc_data.sources.stages import NOTHING, Stage
 
 
-def is_source(data: Any) -> bool:
-    """Whether `data` means to be a source, not a pytree of arrays."""
-    return callable(getattr(data, "read", None))
-
-
-def as_table(data: Any) -> Table:
-    """The table behind a `Dataset`, a `Source` or a pytree of arrays."""
-    if not is_source(data):
-        return array_table(data)
-    table = getattr(data, "_table", data)
-    return table if isinstance(table, Table) else CheckedSource(data)
+def unpack_data(data: Any) -> tuple[Table, Stage]:
+    """The table and the JAX maps of a `Dataset`, a `Source` or a pytree of arrays."""
+    if not callable(getattr(data, "read", None)):
+        return array_table(data), NOTHING
+    if isinstance(getattr(data, "_table", None), Table):
+        return data._table, data._stage
+    return CheckedSource(data), NOTHING
 
 
 class CheckedSource(Table):

@@ -17,7 +17,7 @@ from jax_sgmc_data.sources.files import File
 
 
 @dataclasses.dataclass(frozen=True)
-class _Stored:
+class StoredArray:
     """Where an array lies in a file."""
 
     file: File
@@ -33,8 +33,10 @@ class _Stored:
         return array
 
 
-class _MappedColumn(Column):
-    def __init__(self, name: str, stored: _Stored, members: tuple[str, ...]) -> None:
+class MappedColumn(Column):
+    """A stored array, or one of its named members."""
+
+    def __init__(self, name: str, stored: StoredArray, members: tuple[str, ...]) -> None:
         array = stored.view(members)
         self.name, self.length = name, len(array)
         self.spec = jax.ShapeDtypeStruct(array.shape[1:], native(array.dtype))
@@ -87,7 +89,7 @@ def _member(
         return _columns(name, stored, loaded=np.lib.format.read_array(member))
 
 
-def _header(name: str, file: File, stream: IO[bytes], start: int, size: int) -> _Stored:
+def _header(name: str, file: File, stream: IO[bytes], start: int, size: int) -> StoredArray:
     npy = np.lib.format
     try:
         first = npy.read_magic(stream) == (1, 0)
@@ -103,11 +105,11 @@ def _header(name: str, file: File, stream: IO[bytes], start: int, size: int) -> 
     needed = stream.tell() + math.prod(shape) * dtype.itemsize
     if size < needed:
         raise ValueError(f"{name} is truncated: it has {size} of {needed} bytes. Save it again.")
-    return _Stored(file, start + stream.tell(), shape, dtype, "F" if fortran else "C")
+    return StoredArray(file, start + stream.tell(), shape, dtype, "F" if fortran else "C")
 
 
 def _columns(
-    name: str, stored: _Stored, members: tuple[str, ...] = (), loaded: np.ndarray | None = None
+    name: str, stored: StoredArray, members: tuple[str, ...] = (), loaded: np.ndarray | None = None
 ) -> PyTree:
     array = stored.view(members) if loaded is None else loaded
     if array.dtype.names:
@@ -125,4 +127,4 @@ def _columns(
             f"{name} holds {kind}, which JAX cannot. Pick the fields that you need from "
             "np.load(path, mmap_mode='r') and pass them to from_arrays."
         )
-    return _MappedColumn(name, stored, members) if loaded is None else ArrayColumn(name, loaded)
+    return MappedColumn(name, stored, members) if loaded is None else ArrayColumn(name, loaded)

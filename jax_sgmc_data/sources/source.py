@@ -1,14 +1,17 @@
 """The protocol that users implement, and the fuller one that the library builds on."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from jax_sgmc_data.sources.fields import PyTree, map_fields, narrow, row_bytes
+from jax_sgmc_data.sources.fields import PyTree, narrow_all, row_bytes
+from jax_sgmc_data.sources.seeds import Seeds
 
 _SLAB_BYTES = 2**24
+# What a row costs beside its values when Python handles it on its own.
+_PYTHON_BYTES = 256
 
 CHEAP_BYTES = 2**26
 """How much of a file may be read to check it while the user waits for a loader."""
@@ -54,6 +57,11 @@ class Table(abc.ABC):
     decoded_bytes: int = 0
     """The size of the rows that have to be decoded, and so are worth a place in a chunk cache."""
 
+    random_maps: int = 0
+    """How many random maps run on the host. If any do, reads need `seeds`."""
+    on_device: bool = False
+    """Whether all the rows are JAX arrays."""
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
@@ -61,9 +69,9 @@ class Table(abc.ABC):
     def read(self, indices: np.ndarray) -> PyTree:
         """The rows at `indices`, a vector of valid int64 row numbers."""
 
-    def read_as(self, indices: np.ndarray, spec: PyTree) -> PyTree:
+    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
         """`read`, converted to the types of `spec`."""
-        return map_fields(lambda name, x, to: narrow(name, x, to.dtype), self.read(indices), spec)
+        return narrow_all(self.read(indices), spec)
 
     def check_fits(self, spec: PyTree) -> None:
         """Raises now, where that is cheap, if a value would not fit the types of `spec`."""
@@ -71,9 +79,60 @@ class Table(abc.ABC):
     def close(self) -> None:
         """Closes files. They reopen on the next read."""
 
+    def storage_order(self) -> np.ndarray | None:
+        """The row numbers in the order that reads fastest, unless that is their own."""
+        return None
+
+    def widest_row(self) -> int:
+        """The most bytes that a row takes at any point of a read."""
+        return row_bytes(self.spec)
+
     def fingerprint(self) -> str:
         """What decides which row has which number. Checkpoints hold its digest."""
         return plain_fingerprint(len(self))
+
+
+class Derived(Table):
+    """A table whose rows come from other tables."""
+
+    joiner = "zip"
+    """How a fingerprint names the joining of several parts."""
+
+    def __init__(self, parts: Sequence[Table]) -> None:
+        self.parts = list(parts)
+        self.chunk_rows = max(part.chunk_rows or 0 for part in parts) or None
+        self.decoded_bytes = sum(part.decoded_bytes for part in parts)
+        self.random_maps = sum(part.random_maps for part in parts)
+        self.on_device = all(part.on_device for part in parts)
+
+    @abc.abstractmethod
+    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree: ...
+
+    def read(self, indices: np.ndarray) -> PyTree:
+        return self.read_as(indices, self.spec)
+
+    def seeds_of_parts(self, seeds: Seeds | None) -> Iterator[Seeds | None]:
+        """Ranks the random maps of each part after those of the parts before it."""
+        for part in self.parts:
+            yield seeds
+            seeds = seeds and seeds.after(part.random_maps)
+
+    def storage_order(self) -> np.ndarray | None:
+        costliest = max(self.parts, key=lambda part: (part.decoded_bytes, row_bytes(part.spec)))
+        return costliest.storage_order()
+
+    def widest_row(self) -> int:
+        return max(row_bytes(self.spec), *(part.widest_row() for part in self.parts))
+
+    def close(self) -> None:
+        for part in self.parts:
+            part.close()
+
+    def fingerprint(self) -> str:
+        prints = [part.fingerprint() for part in self.parts]
+        if prints == [plain_fingerprint(len(part)) for part in self.parts]:
+            return plain_fingerprint(len(self))
+        return prints[0] if len(prints) == 1 else f"{self.joiner}({', '.join(prints)})"
 
 
 def plain_fingerprint(row_count: int) -> str:
@@ -81,8 +140,10 @@ def plain_fingerprint(row_count: int) -> str:
     return f"rows({row_count})"
 
 
-def slabs(row_count: int, spec: PyTree, chunk_rows: int | None) -> Iterator[np.ndarray]:
+def slabs(row_count: int, row_size: int, chunk_rows: int | None) -> Iterator[np.ndarray]:
     """All row numbers, in pieces of whole chunks that are small enough to read at once."""
-    size = max(1, _SLAB_BYTES // (row_bytes(spec) + 8) // (chunk_rows or 1)) * (chunk_rows or 1)
+    size = max(1, _SLAB_BYTES // (row_size + _PYTHON_BYTES) // (chunk_rows or 1)) * (
+        chunk_rows or 1
+    )
     for start in range(0, row_count, size):
         yield np.arange(start, min(start + size, row_count))

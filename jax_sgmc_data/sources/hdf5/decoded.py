@@ -8,12 +8,12 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from jax_sgmc_data.sources.chunk_cache import ChunkCache
-from jax_sgmc_data.sources.concatenated import group_by
+from jax_sgmc_data.sources.concatenated import sort_into_groups
 from jax_sgmc_data.sources.files import File
 from jax_sgmc_data.sources.hdf5 import filters
 from jax_sgmc_data.sources.hdf5.handles import BorrowedFile, OwnFile
@@ -23,6 +23,9 @@ _MOST_THREADS = 8
 _BYTES_WORTH_A_THREAD = 2**17
 # What Python spends on an entry, which matters when chunks are tiny.
 _ENTRY_BYTES = 400
+
+Job: TypeAlias = tuple[int, np.ndarray, Any]
+"""A band, the array to copy its rows to, and which of its rows; None means all."""
 
 
 class LibraryChunks:
@@ -94,58 +97,57 @@ class DecodedReader:
         if not ready.all():
             bands = indices // self._band_rows
             missing = np.unique(bands[~ready[bands]]).tolist()
-            self._decode(cache, [(n, array[n * self._band_rows :], None, None) for n in missing])
+            self._decode(cache, [(n, array[n * self._band_rows :], None) for n in missing])
             ready[missing] = True
         return array.take(indices, axis=0)
 
     def _take_bands(self, cache: ChunkCache, indices: np.ndarray) -> np.ndarray:
-        rows = self._empty(len(indices))
         bands, within = np.divmod(indices, self._band_rows)
+        places, groups = sort_into_groups(bands)
+        rows, within = self._empty(len(indices)), within[places]
         missing = []
-        for band, places in group_by(bands):
+        for band, part in groups:
             held = cache.get((self, band))
             if held is None:
-                missing.append((band, places))
+                missing.append((band, part))
             else:
-                _copy_rows(rows, places, held, within[places])
-        size = min(self._band_rows, self._length) * self._layout.row_bytes + _ENTRY_BYTES
-        # The bands of the latest rows are the likeliest to be needed again.
-        missing.sort(key=lambda band: -band[1][-1])
-        kept, passing = missing[: cache.limit // size], missing[cache.limit // size :]
+                held.take(within[part], 0, rows[part], "clip")  # Any other mode copies twice.
+        if missing:
+            # The bands of the latest rows are the likeliest to be needed again.
+            missing.sort(key=lambda group: -places[group[1].stop - 1])
+            self._load(cache, [(band, rows[part], within[part]) for band, part in missing])
+        back = np.empty_like(places)
+        back[places] = np.arange(len(places))
+        return rows.take(back, axis=0)
+
+    def _load(self, cache: ChunkCache, jobs: list[Job]) -> None:
+        """Does the jobs, and keeps the bands of as many of the first as fit."""
+        length = min(self._band_rows, self._length)
+        size = length * self._layout.row_bytes + _ENTRY_BYTES
+        kept, passing = jobs[: cache.limit // size], jobs[cache.limit // size :]
         cache.make_room(len(kept) * size)
-        arrays = [self._empty(min(self._band_rows, self._length)) for _ in kept]
-        jobs: list[Any] = [
-            (n, array, None, None) for (n, _), array in zip(kept, arrays, strict=True)
-        ]
-        self._decode(cache, jobs + [(n, rows, places, within[places]) for n, places in passing])
-        for (band, places), array in zip(kept[::-1], arrays[::-1], strict=True):
-            cache.put((self, band), array, size)
-            _copy_rows(rows, places, array, within[places])
-        return rows
+        arrays = {band: self._empty(length) for band, _, _ in kept}
+        self._decode(cache, [*((band, array, None) for band, array in arrays.items()), *passing])
+        for band, target, within in reversed(kept):
+            cache.put((self, band), arrays[band], size)
+            arrays[band].take(within, 0, target, "clip")
 
     def _empty(self, count: int) -> np.ndarray:
         return np.empty((count, *self._layout.row_shape), self._layout.dtype)
 
-    def _decode(self, cache: ChunkCache, jobs: list[tuple[int, np.ndarray, Any, Any]]) -> None:
-        """For each `(band, target, places, within)`: `target[places] = band[within]`.
-
-        Without `places`, the whole band goes to the start of `target`. No more than one chunk a
-        thread is in memory, however large a band is.
-        """
+    def _decode(self, cache: ChunkCache, jobs: list[Job]) -> None:
+        """Does the jobs with one chunk a thread in memory, however large a band is."""
         layout, axis = self._layout, self._layout.axis
         across = list(np.ndindex(layout.grid[:axis] + layout.grid[axis + 1 :]))
 
         def decode_chunk(task: Any) -> None:
-            (band, target, places, within), rest = task
+            (band, target, within), rest = task
             chunk = (*rest[:axis], band, *rest[axis:])
             region = layout.region(chunk)
             with self._naming(region):
                 values = np.moveaxis(self._chunks.read(layout, chunk), axis, 0)
-            part = target[(slice(None), *region[:axis], *region[axis + 1 :])]
-            if places is None:
-                _copy_rows(part, slice(len(values)), values, slice(None))
-            else:
-                _copy_rows(part, places, values, within)
+            values = values if within is None else values[within]
+            _copy(target[(slice(len(values)), *region[:axis], *region[axis + 1 :])], values)
 
         size = len(jobs) * len(across) * layout.chunk_bytes
         threads = min(len(jobs) * len(across), size // _BYTES_WORTH_A_THREAD, _cores())
@@ -164,14 +166,14 @@ class DecodedReader:
             ) from error
 
 
-def _copy_rows(target: np.ndarray, places: Any, source: np.ndarray, rows: Any) -> None:
-    """`target[places] = source[rows]`, with the last axis moved as one item where it can be."""
+def _copy(target: np.ndarray, source: np.ndarray) -> None:
+    """`target[...] = source`, with the last axis moved as one item, which helps narrow chunks."""
     size = source.dtype.itemsize
     dense = source.strides[-1] == target.strides[-1] == size and source.dtype == target.dtype
     if source.ndim > 1 and source.size and dense:
         item = np.dtype((np.void, size * source.shape[-1]))
         source, target = source.view(item)[..., 0], target.view(item)[..., 0]
-    target[places] = source[rows]
+    target[...] = source
 
 
 def _cores() -> int:

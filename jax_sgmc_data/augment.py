@@ -1,0 +1,263 @@
+"""Jittable image augmentations, for `Dataset.random_map`.
+
+Each function here returns an `fn(key, image)` for one image of shape `(height, width)` or
+`(height, width, channels)`, of type uint8 or floating point. Only `normalize` changes the type.
+
+>>> from jax_sgmc_data import augment
+>>> data = jsd.from_arrays({"image": np.zeros((10, 28, 28), np.uint8), "label": np.arange(10)})
+>>> shift = augment.compose(augment.random_flip(), augment.random_crop(padding=2), field="image")
+>>> data.random_map(shift).spec["image"].shape
+(28, 28)
+"""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_sgmc_data.arguments import whole_number
+
+__all__ = ["color_jitter", "compose", "normalize", "random_crop", "random_flip", "random_rotation"]
+
+_LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601, as in Pillow.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Augmentation:
+    """A function with its settings. Equal ones compile once, and all can be pickled."""
+
+    fn: Callable[..., Any]
+    settings: tuple[Any, ...]
+
+    @property
+    def __name__(self) -> str:
+        return self.fn.__name__.lstrip("_")
+
+    def __call__(self, *key_and_image: Any) -> Any:
+        if len(key_and_image) != 2 and self.fn is not _normalize:
+            raise TypeError(f"{self.__name__} takes a key and an image. Use random_map, not map.")
+        *key, image = key_and_image
+        if self.fn is not _compose:
+            image = _checked(self.__name__, image)
+        return self.fn(key[0] if key else None, image, *self.settings)
+
+
+def random_flip(axis: int = 1, probability: float = 0.5) -> _Augmentation:
+    """Mirrors left and right or, with `axis=0`, top and bottom."""
+    axis = whole_number("axis", axis, 0, 1)
+    return _Augmentation(_random_flip, (axis, _amount("probability", probability, 1)))
+
+
+def random_rotation(max_degrees: float, fill: float = 0) -> _Augmentation:
+    """Turns about the centre by a uniform angle within ±`max_degrees`, interpolating linearly.
+
+    What comes in from outside has the value `fill`.
+    """
+    return _Augmentation(_random_rotation, (_amount("max_degrees", max_degrees, 180), fill))
+
+
+def random_crop(
+    size: int | tuple[int, int] | None = None, padding: int = 0, fill: float = 0
+) -> _Augmentation:
+    """Pads each side with `fill`, then cuts out `size`, by default the image's own, at random."""
+    sides = None
+    if size is not None:
+        height, width = size if isinstance(size, tuple | list) else (size, size)
+        sides = whole_number("size", height), whole_number("size", width)
+    return _Augmentation(_random_crop, (sides, whole_number("padding", padding, 0), fill))
+
+
+def color_jitter(
+    brightness: float = 0, contrast: float = 0, saturation: float = 0, hue: float = 0
+) -> _Augmentation:
+    """Changes the colours of a grey or RGB image. Floating-point values must lie in [0, 1].
+
+    The first three scale, in that order, by a uniform factor within `1 ± amount`. `hue` turns the
+    colour wheel by up to that fraction of a circle.
+    """
+    amounts = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
+    checked = (_amount(name, amount, 1) for name, amount in amounts.items())
+    return _Augmentation(_color_jitter, (*checked, _amount("hue", hue, 0.5)))
+
+
+def normalize(mean: Any = 0, std: Any = 1) -> _Augmentation:
+    """`(image - mean) / std`, after scaling uint8 to [0, 1]. Each is one number or one a channel.
+
+    It needs no key, so it also suits `Dataset.map`.
+    """
+    mean, std = (tuple(np.ravel(x).astype(float).tolist()) for x in (mean, std))
+    if not (np.all(np.isfinite(mean + std)) and min(std) > 0):
+        raise ValueError(f"mean must be finite and std positive, but they are {mean} and {std}.")
+    return _Augmentation(_normalize, (mean, std))
+
+
+def compose(
+    *augmentations: Callable[[jax.Array, Any], Any], probability: float = 1, field: Any = None
+) -> _Augmentation:
+    """Applies several augmentations in turn, each with its own key.
+
+    Args:
+        augmentations: Any functions of `(key, image)`.
+        probability: The chance of applying them, all or none.
+        field: For rows that are dicts or tuples, the key or index of the image.
+    """
+    if not all(map(callable, augmentations)):
+        raise TypeError(f"compose takes functions as separate arguments, not {augmentations!r}.")
+    return _Augmentation(_compose, (augmentations, _amount("probability", probability, 1), field))
+
+
+def _random_flip(key: jax.Array, image: jax.Array, axis: int, probability: float) -> jax.Array:
+    return jnp.where(jax.random.bernoulli(key, probability), jnp.flip(image, axis), image)
+
+
+def _random_rotation(key: jax.Array, image: jax.Array, degrees: float, fill: float) -> jax.Array:
+    angle = math.radians(degrees) * jax.random.uniform(key, (), jnp.float32, -1, 1)
+    middle = [(side - 1) / 2 for side in image.shape[:2]]
+    y, x = (
+        line - m for line, m in zip(jnp.indices(image.shape[:2], jnp.float32), middle, strict=True)
+    )
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    places = [cos * y + sin * x + middle[0], cos * x - sin * y + middle[1]]
+
+    def turn(plane: jax.Array) -> jax.Array:
+        return jax.scipy.ndimage.map_coordinates(plane, places, order=1, cval=fill)
+
+    values = _as_float(image)
+    return _like(image, turn(values) if image.ndim == 2 else jax.vmap(turn, 2, 2)(values))
+
+
+def _random_crop(
+    key: jax.Array, image: jax.Array, size: tuple[int, int] | None, padding: int, fill: float
+) -> jax.Array:
+    shape = (*(size or image.shape[:2]), *image.shape[2:])
+    sides = [(padding, padding)] * 2 + [(0, 0)] * (image.ndim - 2)
+    padded = jnp.pad(image, sides, constant_values=jnp.asarray(fill, image.dtype))
+    spare = np.subtract(padded.shape, shape)
+    if spare.min() < 0:
+        raise ValueError(
+            f"random_crop cannot cut {size} from an image of {padded.shape[:2]}, padding included. "
+            "Use a smaller size or more padding; channels belong on the last axis."
+        )
+    corner = jax.random.randint(key, (image.ndim,), 0, spare.astype(np.int32) + 1, jnp.int32)
+    return lax.dynamic_slice(padded, list(corner), shape)
+
+
+def _color_jitter(key: jax.Array, image: jax.Array, *amounts: float) -> jax.Array:
+    colored = image.ndim == 3 and image.shape[2] == 3
+    if image.ndim == 3 and image.shape[2] not in (1, 3):
+        raise ValueError(
+            f"color_jitter needs 1 or 3 channels on the last axis, but the image has shape "
+            f"{image.shape}."
+        )
+    values, white = _as_float(image), 255 if image.dtype == jnp.uint8 else 1
+    changes = jax.random.uniform(key, (4,), jnp.float32, -1, 1).astype(values.dtype)
+    brightness, contrast, saturation, hue = amounts
+
+    def grey(x: jax.Array) -> jax.Array:
+        return sum(w * x[..., i : i + 1] for i, w in enumerate(_LUMA)) if colored else x
+
+    def away_from(base: Any, change: jax.Array) -> jax.Array:
+        return jnp.clip(base + (1 + change) * (values - base), 0, white)
+
+    if brightness:
+        values = away_from(0, brightness * changes[0])
+    if contrast:
+        values = away_from(grey(values).mean(), contrast * changes[1])
+    if saturation and colored:
+        values = away_from(grey(values), saturation * changes[2])
+    if hue and colored:
+        values = _turn_hue(values, hue * changes[3])
+    return _like(image, values)
+
+
+def _turn_hue(rgb: jax.Array, turns: jax.Array) -> jax.Array:
+    """Adds to the hue of HSV, which leaves each pixel's largest and smallest value as they are."""
+    red, green, blue = jnp.moveaxis(rgb, -1, 0)
+    high = rgb.max(-1)
+    spread = high - rgb.min(-1)
+    unit = jnp.where(spread > 0, spread, 1)
+    sixths = jnp.select(
+        [red == high, green == high],
+        [(green - blue) / unit, 2 + (blue - red) / unit],
+        4 + (red - green) / unit,
+    )
+    places = [(sixths + 6 * turns + start) % 6 for start in (5, 3, 1)]
+    return jnp.stack([high - spread * jnp.clip(jnp.minimum(k, 4 - k), 0, 1) for k in places], -1)
+
+
+def _normalize(_: Any, image: jax.Array, *moments: tuple[float, ...]) -> jax.Array:
+    channels = image.shape[2] if image.ndim == 3 else 1
+    if any(len(moment) not in (1, channels) for moment in moments):
+        raise ValueError(
+            f"normalize has mean {moments[0]} and std {moments[1]}, but the image has {channels} "
+            "channel(s) on its last axis. Give one number, or one a channel."
+        )
+    values = _as_float(image) / 255 if image.dtype == jnp.uint8 else image
+    mean, std = (jnp.array(x, values.dtype, ndmin=image.ndim) for x in moments)
+    return (values - mean) / std
+
+
+def _compose(
+    key: jax.Array, row: Any, steps: tuple[Any, ...], probability: float, field: Any
+) -> Any:
+    if field is not None:
+        image = _compose(key, row[field], steps, probability, None)
+        if isinstance(row, dict):
+            return {**row, field: image}
+        fields = list(row)
+        fields[field] = image
+        return getattr(row, "_make", type(row))(fields)
+    chance, *keys = jax.random.split(key, len(steps) + 1)
+    result = row
+    for step, own in zip(steps, keys, strict=True):
+        result = step(own, result)
+    if probability == 1:
+        return result
+    before, after = (
+        jax.tree.map(lambda x: (x.shape, x.dtype), jax.device_put(x)) for x in (row, result)
+    )
+    if before != after:
+        raise ValueError(
+            f"compose with a probability must keep the shape and type, but turns {before} into "
+            f"{after}. Move the step that changes them outside it."
+        )
+    applied = jax.random.bernoulli(chance, probability)
+    return jax.tree.map(lambda new, old: jnp.where(applied, new, old), result, row)
+
+
+def _amount(name: str, value: Any, most: float) -> float:
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) <= most):
+        raise ValueError(f"{name} must be a number from 0 to {most}, but is {value!r}.")
+    return float(value)
+
+
+def _checked(name: str, image: Any) -> jax.Array:
+    if not hasattr(image, "shape"):
+        raise TypeError(
+            f"{name} needs an image, but got a {type(image).__name__}. Pick the image with "
+            "compose(..., field=)."
+        )
+    if image.ndim not in (2, 3) or not (
+        image.dtype == np.uint8 or jnp.issubdtype(image.dtype, jnp.floating)
+    ):
+        raise ValueError(
+            f"{name} needs one uint8 or floating-point image of shape (height, width) or (height, "
+            f"width, channels), but got {image.dtype}{list(image.shape)}."
+        )
+    return jnp.asarray(image)
+
+
+def _as_float(image: jax.Array) -> jax.Array:
+    return image if image.dtype.itemsize >= 4 else image.astype(jnp.float32)
+
+
+def _like(image: jax.Array, values: jax.Array) -> jax.Array:
+    if image.dtype == jnp.uint8:
+        values = jnp.clip(jnp.round(values), 0, 255)
+    return values.astype(image.dtype)

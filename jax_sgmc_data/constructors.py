@@ -1,0 +1,78 @@
+"""The functions that make a `Dataset` from stored rows."""
+
+from typing import Any
+
+from jax_sgmc_data.dataset import Dataset
+from jax_sgmc_data.sources.arrays import array_table
+from jax_sgmc_data.sources.fields import PyTree
+from jax_sgmc_data.sources.hdf5.table import hdf5_table
+from jax_sgmc_data.sources.indexable import indexable_table
+from jax_sgmc_data.sources.npy import npy_table
+
+
+def from_arrays(tree: PyTree) -> Dataset:
+    """A dataset over a pytree of arrays with one entry a row. NumPy arrays are not copied.
+
+    Lists of numbers and pandas Series count as arrays. A DataFrame or a structured array becomes
+    a dict of its columns.
+
+    >>> jsd.from_arrays({"x": np.zeros((3, 2), np.float32), "y": [0, 1, 1]})
+    from_arrays: 3 rows of {'x': float32[2], 'y': int64[]}
+    """
+    return Dataset._of(array_table(tree), "from_arrays")
+
+
+def from_npy(path_or_tree_of_paths: PyTree) -> Dataset:
+    """A dataset over `.npy` or `.npz` files, which are memory-mapped.
+
+    An `.npz` file becomes a dict of its arrays. Compressed ones are read into memory.
+
+    >>> np.save("x.npy", np.zeros((3, 2), np.float32))
+    >>> jsd.from_npy({"x": "x.npy"})
+    from_npy: 3 rows of {'x': float32[2]}
+    """
+    return Dataset._of(npy_table(path_or_tree_of_paths), "from_npy")
+
+
+def from_hdf5(
+    path_or_paths_or_group: Any,
+    fields: Any = None,
+    *,
+    group: str = "/",
+    axis: int = 0,
+    memory_map: bool = True,
+) -> Dataset:
+    """A dataset over HDF5 files, whose rows stay on disk.
+
+    Args:
+        path_or_paths_or_group: A path; a glob, whose files are taken in natural order; a list of
+            paths; or an open `h5py.File` or group, which stays the caller's to close.
+        fields: A list of dataset names, which gives a dict, or a name, dict or tuple of names,
+            which gives a batch that shape. A compound's member is named `dataset/member`. By
+            default, every dataset under `group`.
+        group: The group from which names start.
+        axis: The axis that counts the rows. For MATLAB's rows it is -1.
+        memory_map: False reads with system calls instead. That is slower, but a file that shrinks
+            during a read then gives an error, where a map would kill the process.
+
+    >>> import h5py
+    >>> with h5py.File("data.h5", "w") as file:
+    ...     file["x"], file["y"] = np.zeros((3, 2), np.float32), np.zeros(3, np.int8)
+    >>> jsd.from_hdf5("data.h5", {"features": "x"})
+    from_hdf5: 3 rows of {'features': float32[2]}
+    """
+    return Dataset._of(
+        hdf5_table(path_or_paths_or_group, fields, group, axis, memory_map), "from_hdf5"
+    )
+
+
+def from_indexable(obj: Any) -> Dataset:
+    """A dataset over anything with `__len__` and `__getitem__`, such as a PyTorch dataset.
+
+    Each item is a row, and must be the same whenever it is read. A Zarr array is read with one
+    call for many rows.
+
+    >>> jsd.from_indexable([{"x": [0.5, 1.5], "y": 0}, {"x": [2.5, 3.5], "y": 1}])
+    from_indexable: 2 rows of {'x': float64[2], 'y': int64[]}
+    """
+    return Dataset._of(indexable_table(obj), "from_indexable")

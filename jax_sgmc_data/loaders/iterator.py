@@ -1,0 +1,93 @@
+"""Batches for Python loops."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_sgmc_data.loaders.placement import Delivery
+from jax_sgmc_data.loaders.state import Batches, State
+
+if TYPE_CHECKING:
+    from jax_sgmc_data.loaders.loader import Loader
+
+
+class Epochs:
+    """Each `for` over it runs to the end of the current epoch. Made by `Loader.iterate`."""
+
+    def __init__(
+        self, loader: "Loader", state: State, information: bool, progress: bool, device: Any
+    ) -> None:
+        self._loader, self._start, self._schedule = loader, state, loader._schedule
+        self._information, self._progress = information, progress
+        self._pads = self._schedule.pads() or state.off_grid
+        self._delivery = Delivery.to(device, with_draw=information or self._pads)
+        self._key, self._cursor = np.asarray(state.key), np.asarray(state.cursor)
+        self._blocks: Iterator[list[Batches]] | None = None
+        # What is left of the block that starts at `_cursor`, last batch first.
+        self._waiting: list[Batches] = []
+        self._taken = 0
+
+    @property
+    def state(self) -> State:
+        """The state after the last batch that was handed out, whatever has been read ahead."""
+        return dataclasses.replace(self._start, cursor=jnp.asarray(self._here()))
+
+    def __len__(self) -> int:
+        """The number of batches that the next `for` gives."""
+        position = int(self._schedule.split(self._here())[1][0])
+        return (self._schedule.last_start - position) // self._schedule.batch_size + 1
+
+    def __iter__(self) -> Iterator[Any]:
+        steps: Any = range(len(self))
+        with contextlib.ExitStack() as stack:
+            if self._progress:
+                from tqdm.auto import tqdm
+
+                steps = stack.enter_context(tqdm(steps, unit="batch"))
+            try:
+                for _ in steps:
+                    yield self._present(self._next())
+            except BaseException:  # Also when the loop is left early.
+                self._stop_reading()
+                raise
+
+    def close(self) -> None:
+        """Drops what was read ahead, and ends the loader's threads. Iterating again goes on."""
+        self._stop_reading()
+        self._cursor, self._waiting, self._taken = self._here(), [], 0
+        self._loader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _here(self) -> np.ndarray:
+        return self._schedule.advance(self._cursor, self._taken) if self._taken else self._cursor
+
+    def _next(self) -> Batches:
+        if not self._waiting:
+            self._cursor, self._taken = self._here(), 0
+            if self._blocks is None:
+                self._blocks = self._loader._deliver(self._key, self._cursor, self._delivery)
+            self._waiting = next(self._blocks)[::-1]
+        self._taken += 1
+        return self._waiting.pop()
+
+    def _stop_reading(self) -> None:
+        self._blocks = None
+
+    def _present(self, batch: Batches) -> Any:
+        if self._information:
+            return batch.rows, self._loader._information(batch.draw)
+        if self._pads:
+            valid = np.count_nonzero(np.asarray(batch.draw.mask))
+            if valid < self._schedule.batch_size:  # Padding always comes last.
+                return jax.tree.map(lambda x: x[:valid], batch.rows)
+        return batch.rows

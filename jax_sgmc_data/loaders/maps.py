@@ -1,0 +1,46 @@
+"""Runs a dataset's JAX maps on the rows that a loader has fetched."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_sgmc_data.orders.hashing import Domain
+from jax_sgmc_data.orders.schedule import Schedule
+from jax_sgmc_data.orders.view_keys import fold_words, row_words
+from jax_sgmc_data.sources.fields import PyTree
+from jax_sgmc_data.sources.seeds import Seeds
+from jax_sgmc_data.sources.stages import NOTHING, Stage
+
+
+def map_batch(
+    stage: Stage, schedule: Schedule, key: jax.Array, cursor: jax.Array, rows: PyTree
+) -> PyTree:
+    """The batch at `cursor`, from its stored `rows`."""
+    if stage is NOTHING:
+        return rows
+    return stage.on_rows(rows, Seeds(row_words(schedule, key, cursor, Domain.MAP), 0, fold_words))
+
+
+def map_rows(stage: Stage, rows: PyTree) -> PyTree:
+    """Rows outside any chain. Random maps get a fixed key, which is good only for shapes."""
+    words = jnp.zeros((len(jax.tree.leaves(rows)[0]), 2), np.uint32)
+    return stage.on_rows(rows, Seeds(words, 0, fold_words))
+
+
+def mapped_spec(stage: Stage, spec: PyTree) -> PyTree:
+    """The spec of a batch after `stage`."""
+    if stage is NOTHING:
+        return spec
+    shapes = jax.eval_shape(functools.partial(map_rows, stage), spec)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
+
+
+def refuse_random(what: str, random_maps: int) -> None:
+    """Refuses work outside a chain, where a random map has no key."""
+    if random_maps:
+        raise ValueError(
+            f"{what} cannot use a dataset with a random map, whose rows depend on a chain's "
+            f"position. Use it on the dataset from before random_map or random_map_host."
+        )

@@ -1,0 +1,55 @@
+"""Where a Python loop's batches go."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_sgmc_data.sources.fields import PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Delivery:
+    """What an iterator asks of its loader.
+
+    Attributes:
+        device: Where the arrays go; None leaves it to JAX.
+        numpy: Whether they are NumPy arrays instead.
+        with_draw: Whether the mask, weights and row numbers are needed.
+        x64: The setting of the caller's thread, which worker threads do not see.
+    """
+
+    device: Any
+    numpy: bool
+    with_draw: bool
+    x64: bool
+
+    @classmethod
+    def to(cls, device: Any, with_draw: bool) -> "Delivery":
+        numpy = isinstance(device, str) and device == "numpy"
+        if not (numpy or device is None or isinstance(device, jax.Device)):
+            raise TypeError(f"device must be one of jax.devices() or 'numpy', but is {device!r}.")
+        if device is None and isinstance(default := jax.config.jax_default_device, jax.Device):  # type: ignore[attr-defined]
+            device = default
+        return cls(None if numpy else device, numpy, with_draw, jax.config.read("jax_enable_x64"))
+
+    def to_device(self, tree: PyTree) -> PyTree:
+        """Starts to move NumPy arrays to the device."""
+        device = self.device or jax.local_devices()[0]
+        if _stages_in_pinned_memory(device):
+            pinned = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
+            there = pinned.with_memory_kind(device.default_memory().kind)
+            return jax.device_put(jax.device_put(tree, pinned), there)
+        return jax.device_put(tree, self.device)
+
+    def from_device(self, tree: PyTree) -> PyTree:
+        """Brings results of compiled code to where they were asked for."""
+        if self.numpy:
+            return jax.tree.map(np.array, tree)
+        return tree if self.device is None else jax.device_put(tree, self.device)
+
+
+def _stages_in_pinned_memory(device: Any) -> bool:
+    kinds = (memory.kind for memory in device.addressable_memories())
+    return device.platform != "cpu" and "pinned_host" in kinds

@@ -1,0 +1,80 @@
+"""Puts a table's rows on the device."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_sgmc_data.frozen import Frozen
+from jax_sgmc_data.orders.schedule import ROW_LIMIT
+from jax_sgmc_data.sources.arrays import ArrayColumn
+from jax_sgmc_data.sources.columns import Column, Columns
+from jax_sgmc_data.sources.fields import PyTree, device_spec
+from jax_sgmc_data.sources.source import Table
+from jax_sgmc_data.sources.sweep import sweep
+from jax_sgmc_data.sources.views import Selection, Windows, Zipped, look_up
+
+CACHE_LINE = 64
+
+
+class WindowedField(Frozen):
+    """Overlapping windows, which are cut from their elements when they are gathered."""
+
+    _dynamic = ("elements", "starts")
+
+    def __init__(self, elements: Any, starts: jax.Array, length: int) -> None:
+        self.elements, self.starts, self.length = elements, starts, length
+
+    def __getitem__(self, row: jax.Array) -> jax.Array:
+        offsets = jnp.arange(self.length, dtype=jnp.int32).reshape((1,) * row.ndim + (-1,))
+        return self.elements[self.starts[row][..., None] + offsets]
+
+
+def is_field(node: Any) -> bool:
+    return isinstance(node, WindowedField)
+
+
+def upload(table: Table, rows: np.ndarray | None = None) -> PyTree:
+    """The fields of `table`, or of its `rows`, as arrays or `WindowedField`s."""
+    if isinstance(table, Zipped):
+        return tuple(upload(part, rows) for part in table.parts)
+    if isinstance(table, Selection):
+        return upload(
+            table.base, look_up(table.rows, np.arange(len(table)) if rows is None else rows)
+        )
+    count = len(table) if rows is None else len(rows)
+    if isinstance(table, Windows) and len(table.base) < min(count * table.length, ROW_LIMIT):
+        starts = (np.arange(count) if rows is None else rows) * table.stride
+        on_device = jnp.asarray(starts.astype(np.int32))
+        return jax.tree.map(
+            lambda x: WindowedField(x, on_device, table.length),
+            upload(table.base),
+            is_leaf=is_field,
+        )
+    if isinstance(table, Columns) and any(c.on_device for c in jax.tree.leaves(table.tree)):
+        return jax.tree.map(lambda column: _upload_column(column, rows), table.tree)
+    return _copy(table if rows is None else Selection(table, rows, ""))
+
+
+def _upload_column(column: Column, rows: np.ndarray | None) -> jax.Array:
+    if isinstance(column, ArrayColumn) and column.on_device:
+        return column.array if rows is None else column.array[rows]
+    return upload(Columns(column), rows)
+
+
+def _copy(table: Table) -> PyTree:
+    """All rows, in memory that nobody else can write to."""
+    spec = device_spec(table.spec)
+    buffers = jax.tree.map(lambda x: aligned_empty((len(table), *x.shape), x.dtype), spec)
+    for indices, rows in sweep(table, spec):
+        for buffer, values in zip(jax.tree.leaves(buffers), jax.tree.leaves(rows), strict=True):
+            buffer[indices] = values
+    return jax.device_put(buffers)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that the CPU backend adopts without another copy."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % CACHE_LINE)

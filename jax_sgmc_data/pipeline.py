@@ -1,0 +1,77 @@
+"""Evaluates a dataset's JAX maps outside a loader, for `read`, `filter` and `cache`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_sgmc_data.loaders.maps import map_rows, mapped_spec
+from jax_sgmc_data.sources.fields import PyTree, device_spec, narrow_all
+from jax_sgmc_data.sources.host_maps import each_row
+from jax_sgmc_data.sources.seeds import Seeds
+from jax_sgmc_data.sources.source import Derived, Table
+from jax_sgmc_data.sources.stages import NOTHING, Stage
+from jax_sgmc_data.sources.sweep import sweep
+
+_map_rows = jax.jit(map_rows, static_argnums=0)
+
+
+def row_spec(table: Table, stage: Stage) -> PyTree:
+    """The spec of one row after `stage`."""
+    if stage is NOTHING:
+        return table.spec
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), table.spec)
+    mapped = mapped_spec(stage, device_spec(batch))
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), mapped)
+
+
+class Evaluated(Derived):
+    """A table with its stage applied. It runs JAX, so no loader may read from it."""
+
+    def __init__(self, table: Table, stage: Stage, spec: PyTree) -> None:
+        super().__init__([table])
+        self._table, self.spec = table, spec
+        self._run = functools.partial(_map_rows, stage)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
+        rows = self._table.read_as(indices, device_spec(self._table.spec))
+        rows = _in_few_shapes(self._run, rows, len(indices))
+        return narrow_all(rows, spec)
+
+
+def matching_rows(table: Table, fn: Callable[[Any], Any]) -> np.ndarray:
+    """The numbers of the rows for which `fn` is true: compiled if it can be, else row by row."""
+
+    def traced(row: PyTree) -> jax.Array:
+        answer = fn(row)
+        if not isinstance(answer, jax.Array):  # Such as from isinstance(), which sees no values.
+            raise TypeError("the answer was not computed from the row")
+        return answer
+
+    compiled, keep = jax.jit(jax.vmap(traced)), np.zeros(len(table), bool)
+    for indices, rows in sweep(table, table.spec):
+        try:
+            with jax.enable_x64():  # So that it judges the stored values, not rounded ones.
+                answers = _in_few_shapes(compiled, rows, len(indices))
+        except Exception:  # It is plain Python. A real fault will recur below.
+            answers = [fn(row) for row in each_row(rows)]
+        answers = np.asarray(answers)
+        if answers.shape != indices.shape or answers.dtype != bool:
+            raise ValueError(
+                f"filter's function must give one bool a row, but gives {answers.dtype}"
+                f"{list(answers.shape[1:])}. Compare, and reduce with any() or all()."
+            )
+        keep[indices] = answers
+    return np.flatnonzero(keep)
+
+
+def _in_few_shapes(compiled: Callable[[PyTree], PyTree], rows: PyTree, count: int) -> PyTree:
+    """`compiled(rows)` as NumPy arrays, padded to a power of two so that it compiles rarely."""
+    padded = np.arange(count and 1 << (count - 1).bit_length()) % max(1, count)
+    results = compiled(jax.tree.map(lambda x: x[padded], rows))
+    return jax.tree.map(lambda x: np.asarray(x)[:count].copy(), results)

@@ -1,0 +1,122 @@
+import os
+import shutil
+import time
+
+import h5py
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_sgmc_data as jsd
+from jax_sgmc_data.sources import cache, source, sweep
+from jax_sgmc_data.sources.hdf5 import decoded
+from tests.support import ROOT, Counting, assert_same, finish, start_python
+
+ROWS = np.arange(50)
+
+
+def pipeline(counting):
+    def expand(x):
+        return {"x": np.full(3, x, np.float32), "half": (np.array(x, jnp.bfloat16), x % 2 == 0)}
+
+    return jsd.Dataset(counting).map_host(expand)
+
+
+def rows_read(folder, change=lambda data: data, **options):
+    """Checks the cached rows, and returns how many were computed for them."""
+    counting = Counting(50)
+    data = change(pipeline(counting))
+    counting.reads.clear()
+    cached = data.cache(folder, **options)
+    rows, count = cached.read(ROWS[: len(data)]), sum(map(len, counting.reads))
+    assert_same(rows, data.read(ROWS[: len(data)]))
+    return count
+
+
+def test_a_cache_is_computed_once_and_rebuilt_when_stale(tmp_path):
+    assert [rows_read(tmp_path), rows_read(tmp_path)] == [50, 0]
+    assert [rows_read(tmp_path, version=2), rows_read(tmp_path, version=2)] == [50, 0]
+    assert rows_read(tmp_path, lambda data: data.shuffle(0), version=2) == 50
+    assert rows_read(tmp_path, lambda data: data.shuffle(1), version=2) == 50
+    assert rows_read(tmp_path, lambda data: data.shuffle(1).astype("f4"), version=2) == 50
+
+
+@pytest.mark.parametrize("size", [0, 30, 5000])
+def test_a_partial_cache_is_rebuilt_and_other_files_are_left_alone(tmp_path, size):
+    others = {"notes.txt", "model.partial", f"{cache.FILE_NAME}.backup"}
+    for name in (*others, f"{cache.FILE_NAME}.0123abcd.partial"):
+        (tmp_path / name).write_text("precious")
+    rows_read(tmp_path)
+    os.truncate(tmp_path / cache.FILE_NAME, size)
+    assert rows_read(tmp_path) == 50
+    assert set(os.listdir(tmp_path)) == {*others, cache.FILE_NAME}
+    with pytest.raises(NotADirectoryError, match="needs a folder"):
+        rows_read(tmp_path / "notes.txt")
+
+
+def test_a_version_1_cache_is_served(tmp_path):
+    """If this fails, users' stored caches would be lost. Mend the code, never the fixture."""
+    shutil.copy(ROOT / "tests/fixtures/cache_v1.bin", tmp_path / cache.FILE_NAME)
+    assert rows_read(tmp_path, lambda data: data.shuffle(4).take(9), version="first") == 0
+
+
+def test_a_failure_keeps_the_earlier_cache(tmp_path):
+    rows_read(tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        jsd.from_arrays(ROWS).map_host(lambda x: 1 / (int(x) - 40)).cache(tmp_path)
+    assert os.listdir(tmp_path) == [cache.FILE_NAME]
+    assert rows_read(tmp_path) == 0
+
+
+def test_racing_processes_share_one_cache_and_a_full_disk_leaves_nothing(tmp_path):
+    code = """
+        import os, resource, time
+        folder = sys.argv[1]
+        def slow(x):
+            if x == 1:
+                print("computed", flush=True)
+                time.sleep(1)
+            return x * 2
+        print("ready", flush=True)
+        while not os.path.exists(folder + "/go"):
+            time.sleep(0.01)
+        print(jsd.from_arrays(np.arange(5)).map_host(slow).cache(folder + "/race").read([4]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+        try:
+            jsd.from_arrays(np.arange(5000)).cache(folder + "/full")
+        except OSError as error:
+            print(error.__notes__)
+    """
+    processes = [start_python(code, tmp_path) for _ in range(2)]
+    for process in processes:
+        process.stdout.readline()
+    (tmp_path / "go").touch()
+    output = "".join(finish(process)[0] for process in processes)
+    assert [output.count(text) for text in ("computed", "[8]", "was not written")] == [1, 2, 2]
+    assert os.listdir(tmp_path / "full") == []
+
+
+def test_a_shuffled_compressed_file_is_cached_with_one_decoding_of_each_chunk(
+    tmp_path, monkeypatch
+):
+    values = np.arange(4000 * 16, dtype=np.float32).reshape(-1, 16)
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=(100, 16), compression="gzip")
+    # Everything that is held in memory is now a small part of the data.
+    for module, name in (
+        (source, "_SLAB_BYTES"),
+        (sweep, "_CHUNK_BYTES"),
+        (cache, "_BUCKET_BYTES"),
+    ):
+        monkeypatch.setattr(module, name, 20_000)
+    chunks, read = [], decoded.RawChunks.read
+    monkeypatch.setattr(decoded.RawChunks, "read", lambda *a: chunks.append(a[2]) or read(*a))
+    cached = jsd.from_hdf5(tmp_path / "data.h5", "x").shuffle(7).cache(tmp_path / "cache")
+    assert len(chunks) == 40
+    order = jsd.from_arrays(np.arange(4000)).shuffle(7).read(np.arange(4000))
+    assert_same(cached.read(np.arange(4000)), values[order])
+
+
+def test_a_slow_cache_shows_its_progress(capsys):
+    jsd.from_arrays(np.arange(2)).map_host(lambda x: time.sleep(1.1 * x) or x).cache()
+    assert "2/2" in capsys.readouterr().err
