@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.loaders.budget import Budget
+from jax_sgmc_data.loaders.draws import Draws
 from jax_sgmc_data.loaders.read_ahead import ReadAhead
 from jax_sgmc_data.loaders.state import Batches
 from jax_sgmc_data.orders.hashing import Domain
@@ -34,6 +35,7 @@ class Reader:
     def __init__(self, table: Table, spec: PyTree, budget: Budget, workers: int) -> None:
         self.table, self.spec, self.budget, self._workers = table, spec, budget, workers
         self._ahead = ReadAhead(self._read, workers)
+        self._draws = Draws(budget.total)
         self._chunks = ChunkCache(0, table.decoded_bytes, self._warn_of_waste)
 
     def blocks(self, schedule: Schedule, length: int, request: np.ndarray) -> Batches:
@@ -66,7 +68,7 @@ class Reader:
     def _read(self, request: _Request) -> Any:
         chains = np.frombuffer(request.chains, np.uint32).reshape(-1, 5)
         schedule, keys, cursors = request.schedule, chains[:, :2], chains[:, 2:]
-        draw, seeds = schedule.block(keys, cursors, request.length), None
+        draw, seeds = self._draws.get(schedule, request.length, chains), None
         if self.table.random_maps:
             starts = schedule.starts(cursors, request.length)
             words = row_words(schedule, keys[:, None], starts, Domain.HOST_MAP)

@@ -49,9 +49,15 @@ def in_domain(key: Pair, domain: Domain) -> Pair:
 
 def round_function(key: Pair, number: Word, x: Word) -> Word:
     """Sixteen random bits for the 16-bit `x`, in round `number` of a permutation."""
-    x = (x + (key[0] + number * word(_GOLDEN))) * word(_FIRST)
-    x = ((x ^ (x >> 16)) + key[1]) * word(_SECOND)
-    return ((x ^ (x >> 15)) * word(_GOLDEN)) >> 16
+    x = x + (key[0] + number * word(_GOLDEN))
+    x *= word(_FIRST)  # In place, which spares NumPy the allocations.
+    x ^= x >> 16
+    x += key[1]
+    x *= word(_SECOND)
+    x ^= x >> 15
+    x *= word(_GOLDEN)
+    x >>= 16
+    return x
 
 
 def digest(*parts: str | bytes) -> int:

@@ -5,6 +5,7 @@ A band is all the chunks that hold one range of rows. It is the unit of the cach
 
 import contextlib
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ _BYTES_WORTH_A_THREAD = 2**17
 # What Python spends on an entry, which matters when chunks are tiny.
 _ENTRY_BYTES = 400
 
-Job: TypeAlias = tuple[int, np.ndarray, Any]
+Job: TypeAlias = tuple[int, Any, Any]
 """A band, the array to copy its rows to, and which of its rows; None means all."""
 
 
@@ -126,8 +127,11 @@ class DecodedReader:
         size = length * self._layout.row_bytes + _ENTRY_BYTES
         kept, passing = jobs[: cache.limit // size], jobs[cache.limit // size :]
         cache.make_room(len(kept) * size)
-        arrays = {band: self._empty(length) for band, _, _ in kept}
-        self._decode(cache, [*((band, array, None) for band, array in arrays.items()), *passing])
+        single = math.prod(self._layout.grid) == self._layout.grid[self._layout.axis]
+        arrays: dict[int, Any] = {
+            band: None if single else self._empty(length) for band, _, _ in kept
+        }
+        arrays |= self._decode(cache, [*((band, x, None) for band, x in arrays.items()), *passing])
         for band, target, within in reversed(kept):
             cache.put((self, band), arrays[band], size)
             arrays[band].take(within, 0, target, "clip")
@@ -135,8 +139,12 @@ class DecodedReader:
     def _empty(self, count: int) -> np.ndarray:
         return np.empty((count, *self._layout.row_shape), self._layout.dtype)
 
-    def _decode(self, cache: ChunkCache, jobs: list[Job]) -> None:
-        """Does the jobs with one chunk a thread in memory, however large a band is."""
+    def _decode(self, cache: ChunkCache, jobs: list[Job]) -> dict[int, np.ndarray]:
+        """Does the jobs with one chunk a thread in memory, however large a band is.
+
+        A band that is one chunk needs no copy: without a target, it is returned.
+        """
+        uncopied = {}
         layout, axis = self._layout, self._layout.axis
         across = list(np.ndindex(layout.grid[:axis] + layout.grid[axis + 1 :]))
 
@@ -147,12 +155,16 @@ class DecodedReader:
             with self._naming(region):
                 values = np.moveaxis(self._chunks.read(layout, chunk), axis, 0)
             values = values if within is None else values[within]
-            _copy(target[(slice(len(values)), *region[:axis], *region[axis + 1 :])], values)
+            if target is None:
+                uncopied[band] = np.ascontiguousarray(values, layout.dtype)
+            else:
+                _copy(target[(slice(len(values)), *region[:axis], *region[axis + 1 :])], values)
 
         size = len(jobs) * len(across) * layout.chunk_bytes
         threads = min(len(jobs) * len(across), size // _BYTES_WORTH_A_THREAD, _cores())
         _for_each(decode_chunk, itertools.product(jobs, across), threads * self._chunks.parallel)
         cache.count(len(jobs) * min(self._band_rows, self._length) * layout.row_bytes, 0)
+        return uncopied
 
     @contextlib.contextmanager
     def _naming(self, region: tuple[slice, ...]) -> Iterator[None]:

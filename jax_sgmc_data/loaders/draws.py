@@ -1,0 +1,43 @@
+"""Works out the rows of several short blocks at once.
+
+An order is a few hundred NumPy calls. On a short block their fixed cost is most of the time.
+"""
+
+import threading
+
+import numpy as np
+
+from jax_sgmc_data.orders.schedule import Draw, Schedule
+
+_MOST_ROWS = 2**16
+_MOST_BLOCKS = 64
+# Per row at most, for the order's temporary arrays; and the share of memory that they may take.
+_ROW_BYTES, _SHARE = 64, 8
+
+
+class Draws:
+    """A cache of `schedule.block` that fills in the blocks after each one that it lacks."""
+
+    def __init__(self, memory_limit: int) -> None:
+        self._rows = min(_MOST_ROWS, memory_limit // _SHARE // _ROW_BYTES)
+        self._known: dict[tuple[Schedule, int, bytes], Draw] = {}
+        self._lock = threading.Lock()
+
+    def get(self, schedule: Schedule, length: int, chains: np.ndarray) -> Draw:
+        """The block of each of `chains`, which holds a key and a cursor for each."""
+        keys, cursors = chains[:, :2], chains[:, 2:]
+        count = min(_MOST_BLOCKS, self._rows // (len(chains) * length * schedule.batch_size))
+        if count < 2:
+            return schedule.block(keys, cursors, length)
+        wanted = (schedule, length, chains.tobytes())
+        with self._lock:
+            if wanted not in self._known:
+                starts = schedule.starts(cursors, count * length)
+                draws = schedule.draw(keys[:, None], starts)
+                # The latest few stay, for another worker or another chain.
+                self._known = dict(list(self._known.items())[-count:])
+                for first in reversed(range(0, count * length, length)):
+                    start = np.concatenate([keys, starts[:, first]], axis=1) if first else chains
+                    part = Draw(*(x[:, first : first + length] for x in draws))
+                    self._known[schedule, length, start.tobytes()] = part
+            return self._known.pop(wanted)
