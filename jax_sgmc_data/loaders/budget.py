@@ -12,7 +12,8 @@ _LONGEST_BLOCK = 1024
 _COPIES = 4
 
 # `jax.vmap(loader.init_state)` hides the number of chains, so a block leaves room for this many.
-_UNSEEN_CHAINS = 8
+# Chunks are decoded faster for longer blocks, so there it leaves less.
+_UNSEEN_CHAINS, _UNSEEN_CHAINS_WITH_CHUNKS = 32, 8
 
 _MOST_SEQUENCES = 8
 
@@ -39,10 +40,16 @@ class Budget:
     def total(self) -> int:
         return self.memory_limit or _DEFAULT_LIMIT
 
+    @property
+    def draw_bytes(self) -> int:
+        """The memory for working out rows ahead of their blocks."""
+        return min(_BLOCK_BYTES, self.total // 8)
+
     def block_length(self, chains: int) -> int:
         """The batches in a block of each of `chains` chains."""
         share = self.total // (4 if self.decodes else 1) // (_COPIES + self.prefetch) // chains
-        room = self.total // _COPIES // _UNSEEN_CHAINS
+        unseen = _UNSEEN_CHAINS_WITH_CHUNKS if self.decodes else _UNSEEN_CHAINS
+        room = self.total // _COPIES // unseen
         fitting = min(_BLOCK_BYTES, share, room) // self.batch_bytes
         length = self.cached_batches or max(1, min(fitting, _LONGEST_BLOCK))
         self.check(chains, length)
@@ -62,8 +69,8 @@ class Budget:
 
     def divide(self, chains: int, length: int) -> tuple[int, int]:
         """How many blocks of all chains may wait unclaimed, and the bytes left for chunks."""
-        block_bytes = chains * length * self.batch_bytes
-        spare = max(0, self.total // block_bytes - _COPIES)
+        block_bytes, free = chains * length * self.batch_bytes, self.total - self.draw_bytes
+        spare = max(0, free // block_bytes - _COPIES)
         # Chains that run apart, in turns or on threads, each keep a read-ahead if it fits.
         waiting = min(spare, max(self.prefetch, min(spare // 32, _MOST_SEQUENCES * self.prefetch)))
-        return waiting, max(0, self.total - (_COPIES + waiting) * block_bytes)
+        return waiting, max(0, free - (_COPIES + waiting) * block_bytes)

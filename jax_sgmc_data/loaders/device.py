@@ -15,11 +15,12 @@ from jax_sgmc_data.loaders.loops import even_block
 from jax_sgmc_data.loaders.placement import Delivery
 from jax_sgmc_data.loaders.programs import Programs, apply
 from jax_sgmc_data.loaders.state import Batches, State
-from jax_sgmc_data.loaders.upload import CACHE_LINE, is_field, upload
+from jax_sgmc_data.loaders.upload import is_field, upload
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.schedule import Draw, Schedule
 from jax_sgmc_data.orders.shuffle import Shuffle
 from jax_sgmc_data.orders.words import settle
+from jax_sgmc_data.sources.arrays import CACHE_LINE
 from jax_sgmc_data.sources.fields import PyTree, row_bytes
 from jax_sgmc_data.sources.foreign import unpack_data
 from jax_sgmc_data.sources.stages import NOTHING

@@ -9,17 +9,16 @@ import numpy as np
 
 from jax_sgmc_data.orders.schedule import Draw, Schedule
 
-_MOST_ROWS = 2**16
 _MOST_BLOCKS = 64
-# Per row at most, for the order's temporary arrays; and the share of memory that they may take.
-_ROW_BYTES, _SHARE = 64, 8
+# What a row takes at the peak of an order's temporary arrays.
+_ROW_BYTES = 64
 
 
 class Draws:
     """A cache of `schedule.block` that fills in the blocks after each one that it lacks."""
 
-    def __init__(self, memory_limit: int) -> None:
-        self._rows = min(_MOST_ROWS, memory_limit // _SHARE // _ROW_BYTES)
+    def __init__(self, memory: int) -> None:
+        self._rows = memory // _ROW_BYTES
         self._known: dict[tuple[Schedule, int, bytes], Draw] = {}
         self._lock = threading.Lock()
 

@@ -35,7 +35,7 @@ class Reader:
     def __init__(self, table: Table, spec: PyTree, budget: Budget, workers: int) -> None:
         self.table, self.spec, self.budget, self._workers = table, spec, budget, workers
         self._ahead = ReadAhead(self._read, workers)
-        self._draws = Draws(budget.total)
+        self._draws = Draws(budget.draw_bytes)
         self._chunks = ChunkCache(0, table.decoded_bytes, self._warn_of_waste)
 
     def blocks(self, schedule: Schedule, length: int, request: np.ndarray) -> Batches:

@@ -1,6 +1,5 @@
 """Puts a table's rows on the device."""
 
-import math
 from typing import Any
 
 import jax
@@ -9,14 +8,12 @@ import numpy as np
 
 from jax_sgmc_data.frozen import Frozen
 from jax_sgmc_data.orders.schedule import ROW_LIMIT
-from jax_sgmc_data.sources.arrays import ArrayColumn
+from jax_sgmc_data.sources.arrays import ArrayColumn, aligned_empty
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.fields import PyTree, device_spec
 from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.sources.sweep import sweep
 from jax_sgmc_data.sources.views import Selection, Windows, Zipped, look_up
-
-CACHE_LINE = 64
 
 
 class WindowedField(Frozen):
@@ -72,9 +69,3 @@ def _copy(table: Table) -> PyTree:
         for buffer, values in zip(jax.tree.leaves(buffers), jax.tree.leaves(rows), strict=True):
             buffer[indices] = values
     return jax.device_put(buffers)
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An empty array that the CPU backend adopts without another copy."""
-    memory = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % CACHE_LINE)

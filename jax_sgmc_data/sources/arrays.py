@@ -1,6 +1,7 @@
 """Arrays in memory, in the forms in which people hold them."""
 
 import functools
+import math
 import mmap
 import os
 import sys
@@ -14,16 +15,25 @@ import numpy as np
 from jax_sgmc_data.sources.columns import Column, Columns, common_length
 from jax_sgmc_data.sources.fields import PyTree, field_name, map_fields, native, unsupported
 
+CACHE_LINE = 64
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that JAX's CPU backend adopts without another copy."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % CACHE_LINE)
+
 
 def take_rows(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """`array[indices]`, by the fastest way that the layout allows."""
+    """`array[indices]` for valid indices, by the fastest way that the layout allows."""
     # `take` is up to three times as fast, but first copies all of a strided or unaligned array.
-    if not array.flags.c_contiguous or not array.size:
+    if not array.flags.c_contiguous or not array.size or not len(indices):
         return array[indices]
-    if array.flags.aligned:
-        return array.take(indices, axis=0)
-    rows = array.reshape(len(array), -1).view(np.uint8).take(indices, axis=0)
-    return rows.view(array.dtype).reshape(len(indices), *array.shape[1:])
+    rows = target = aligned_empty((len(indices), *array.shape[1:]), array.dtype)
+    if not array.flags.aligned:
+        array, target = (x.reshape(len(x), -1).view(np.uint8) for x in (array, rows))
+    array.take(indices, 0, target, "clip")  # The default mode would go through a second buffer.
+    return rows
 
 
 class ArrayColumn(Column):

@@ -39,11 +39,12 @@ class HostMap(Derived):
         return len(self._base)
 
     def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
+        structure: Any
         fields, structure = jax.tree.flatten(self.spec)
         shapes, columns = [field.shape for field in fields], []
         for index, row in zip(indices, self._results(indices, seeds), strict=True):
             values, found = jax.tree.flatten(row)
-            if found != structure or [x.shape for x in values] != shapes:
+            if structure != found or [x.shape for x in values] != shapes:
                 raise ValueError(
                     f"{self._name} returned {describe(row)} for row {index}, but "
                     f"{describe(self.spec)} for row 0. Pad or crop the rows to one shape."
