@@ -13,10 +13,9 @@ import numpy as np
 
 import jax_sgmc_data as jsd
 from benchmarks.measure import Case, PeakMemory, interleave, print_machine, print_ratio, print_times
-from benchmarks.workload import COVERTYPE_SHAPE, get_batch_loop, scan_loop, table
+from benchmarks.workload import COVERTYPE_SHAPE, get_batch_loop, next_batch_loop, scan_loop, table
 
 ROWS, WIDTH = COVERTYPE_SHAPE
-LOOPS = {"loader.scan": scan_loop, "jit argument": get_batch_loop}
 
 
 class Computed:
@@ -37,6 +36,19 @@ class Computed:
         return {"x": x, "y": (indices % 2).astype(np.float32)}
 
 
+def closed_over(loader: Any, steps: int) -> Case:
+    state = loader.init_state(0)
+    return next_batch_loop(lambda _, state: loader.get_batch(state), None, state, WIDTH, steps)
+
+
+LOOPS = {"loader.scan": scan_loop, "jit argument": get_batch_loop, "closed over": closed_over}
+
+
+def in_new_process(loader: str, loop: str, rows: int) -> dict[str, float]:
+    command = [sys.executable, "-m", "benchmarks.scaling", loader, loop, str(rows)]
+    return json.loads(subprocess.check_output(command))
+
+
 def first_call(loader_name: str, loop: str, rows: int) -> dict[str, float]:
     """The seconds and extra bytes of a first call. It needs a process of its own."""
     loader = getattr(jsd, loader_name)(table(rows, WIDTH), 32)
@@ -51,15 +63,18 @@ def first_call(loader_name: str, loop: str, rows: int) -> dict[str, float]:
 def compare_first_calls(repeats: int = 3) -> None:
     print(f"\nFirst call with {10 * ROWS} rows, over that with {ROWS} (target at most 1.2)")
     for loader in ("DeviceLoader", "HostLoader"):
-        for loop in LOOPS:
+        for loop in ("loader.scan", "jit argument"):
             runs: dict[int, list[Any]] = {ROWS: [], 10 * ROWS: []}
             for rows in [*runs] * repeats:
-                command = [sys.executable, "-m", "benchmarks.scaling", loader, loop, str(rows)]
-                runs[rows].append(json.loads(subprocess.check_output(command)))
+                runs[rows].append(in_new_process(loader, loop, rows))
             for figure in ("seconds", "bytes"):
                 small, large = (statistics.median(r[figure] for r in runs[n]) for n in runs)
                 name = f"{loader}, {loop}, {figure}"
                 print(f"  {name:40} {large:10.3g} / {small:<10.3g} = {large / small:.2f}")
+    print(
+        f"  DeviceLoader closed over, {ROWS} rows:",
+        in_new_process("DeviceLoader", "closed over", ROWS),
+    )
 
 
 def compare_computed_sources() -> None:

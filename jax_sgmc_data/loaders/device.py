@@ -1,18 +1,16 @@
 """The loader whose rows live on the device."""
 
 import dataclasses
-import functools
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_sgmc_data.loaders import deliveries
 from jax_sgmc_data.loaders.loader import Loader, plan
 from jax_sgmc_data.loaders.loops import even_block
-from jax_sgmc_data.loaders.placement import Delivery
 from jax_sgmc_data.loaders.programs import Programs, apply
 from jax_sgmc_data.loaders.state import Batches, State
 from jax_sgmc_data.loaders.upload import is_field, upload
@@ -23,14 +21,10 @@ from jax_sgmc_data.orders.words import settle
 from jax_sgmc_data.sources.arrays import CACHE_LINE
 from jax_sgmc_data.sources.fields import PyTree, row_bytes
 from jax_sgmc_data.sources.foreign import unpack_data
-from jax_sgmc_data.sources.stages import NOTHING
 
 # A block should stay in a CPU core's own cache while the loop works through it.
 _BLOCK_BYTES = 2**18
 _LONGEST_BLOCK = 256
-
-_DELIVERY_BYTES = 2**22
-_LONGEST_DELIVERY = 16
 
 _programs = Programs()
 
@@ -66,7 +60,7 @@ class DeviceLoader(Loader):
 
     def _stored_spec(self) -> PyTree:
         row = jax.ShapeDtypeStruct((self.batch_size,), jnp.int32)
-        shapes = jax.eval_shape(functools.partial(_each_field, operator.getitem), self._rows, row)
+        shapes = jax.eval_shape(DeviceLoader._take, self, row)
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
 
     def _next(self, state: State) -> tuple[State, Batches]:
@@ -75,24 +69,17 @@ class DeviceLoader(Loader):
 
     def _gather(self, key: jax.Array, cursor: jax.Array) -> tuple[jax.Array, Batches]:
         draw = self._settle(self._schedule.draw(key, cursor))
-        rows = _each_field(operator.getitem, self._rows, draw.row)
-        return self._schedule.advance(cursor), Batches(rows, draw)
+        return self._schedule.advance(cursor), Batches(self._take(draw.row), draw)
 
     def _block(self, schedule: Schedule, key: jax.Array, cursor: jax.Array, length: int) -> Batches:
         draw = self._settle(schedule.block(key, cursor, length))
-        return Batches(_each_field(_gather_block, self._rows, draw.row), draw)
+        rows = jax.tree.map(lambda x: _gather_block(x, draw.row), self._rows, is_leaf=is_field)
+        return Batches(rows, draw)
 
-    def _deliver(
-        self, key: np.ndarray, cursor: np.ndarray, delivery: Delivery
-    ) -> Iterator[list[Batches]]:
-        length = max(1, min(_LONGEST_DELIVERY, _DELIVERY_BYTES // max(1, row_bytes(self.spec))))
-        run = functools.partial(self._run, _finished, DeviceLoader._mapped, jnp.asarray(key))
-        options = {"length": length, "with_draw": delivery.with_draw}
-        after, block = run(jnp.asarray(cursor), **options)
-        while True:
-            # JAX computes the next block while the loop works through this one.
-            ready, (after, block) = delivery.from_device(block), run(after, **options)
-            yield ready
+    _deliver = deliveries.from_device
+
+    def _take(self, row: jax.Array) -> PyTree:
+        return jax.tree.map(lambda field: field[row], self._rows, is_leaf=is_field)
 
     def _settle(self, draw: Draw) -> Draw:
         return draw._replace(row=settle(draw.row, self.observation_count).astype(jnp.int32))
@@ -105,24 +92,6 @@ class DeviceLoader(Loader):
     def _run(self, loop: Callable[..., Any], fn: Any, *args: Any, **options: Any) -> Any:
         self._check_precision()
         return _programs.get(loop, fn, **options)(self, *args)
-
-
-def _finished(
-    mapped: Any, loader: DeviceLoader, key: Any, cursor: Any, *, length: int, with_draw: bool
-) -> tuple[jax.Array, list[Batches]]:
-    schedule = loader._schedule
-    draws, batches = loader._settle(schedule.block(key, cursor, length)), []
-    for i in range(length):
-        draw = jax.tree.map(operator.itemgetter(i), draws)
-        rows = _each_field(operator.getitem, loader._rows, draw.row)
-        if loader._stage is not NOTHING:
-            rows = loader._run(apply, mapped, key, schedule.advance(cursor, i), rows)
-        batches.append(Batches(rows, draw if with_draw else None))  # type: ignore[arg-type]
-    return schedule.advance(cursor, length), batches
-
-
-def _each_field(gather: Callable[[Any, jax.Array], jax.Array], rows: PyTree, row: Any) -> PyTree:
-    return jax.tree.map(lambda field: gather(field, row), rows, is_leaf=is_field)
 
 
 def _gather_block(field: Any, row: jax.Array) -> jax.Array:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -13,11 +13,11 @@ import numpy as np
 from jax import lax
 
 from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.loaders import deliveries
 from jax_sgmc_data.loaders.budget import Budget
 from jax_sgmc_data.loaders.callback import any_lane, call_host
 from jax_sgmc_data.loaders.loader import Loader, plan
 from jax_sgmc_data.loaders.loops import even_block
-from jax_sgmc_data.loaders.placement import Delivery
 from jax_sgmc_data.loaders.programs import Programs, apply
 from jax_sgmc_data.loaders.reader import Reader
 from jax_sgmc_data.loaders.state import Batches, Cache, State
@@ -27,14 +27,9 @@ from jax_sgmc_data.orders.shuffle import Shuffle
 from jax_sgmc_data.orders.words import namespace
 from jax_sgmc_data.sources.fields import PyTree, device_spec
 from jax_sgmc_data.sources.foreign import unpack_data
-from jax_sgmc_data.sources.host_maps import each_row
-from jax_sgmc_data.sources.stages import NOTHING
 
 # A row's number, mask and weight, and its share of the order's temporary arrays.
 _BOOKKEEPING_BYTES = 24
-
-# A Python loop is slow enough that longer blocks would only delay its first batch.
-_LONGEST_DELIVERY = 64
 
 
 class HostLoader(Loader):
@@ -106,41 +101,7 @@ class HostLoader(Loader):
     def _stored_spec(self) -> PyTree:
         return self._block_spec().rows
 
-    def _deliver(
-        self, key: np.ndarray, cursor: np.ndarray, delivery: Delivery
-    ) -> Iterator[list[Batches]]:
-        budget, schedule = self._reader.budget, self._schedule
-        length = budget.cached_batches or min(budget.block_length(1), _LONGEST_DELIVERY)
-        finish = functools.partial(self._finish, delivery)
-        try:
-            while True:
-                try:
-                    blocks = [self._reader.finished(schedule, length, key, cursor, finish)]
-                except Exception:
-                    # The batches before the faulty one are still good.
-                    starts = (schedule.advance(cursor, i) for i in range(length))
-                    blocks = (self._reader.finished(schedule, 1, key, x, finish) for x in starts)  # type: ignore[assignment]
-                yield from blocks
-                cursor = schedule.advance(cursor, length)
-        finally:
-            self._reader.forget(finish)
-
-    def _finish(self, delivery: Delivery, chain: np.ndarray, block: Batches) -> list[Batches]:
-        """Cuts a block into batches, and places and maps them. It runs on a worker thread."""
-        block = block if delivery.with_draw else block._replace(draw=None)  # type: ignore[arg-type]
-        batches = each_row(jax.tree.map(lambda x: x[0], block))
-        if self._stage is NOTHING and delivery.numpy:
-            return batches
-        with jax.enable_x64(delivery.x64):
-            batches = delivery.to_device(batches)
-            if self._stage is NOTHING:
-                return batches
-            for i, (rows, draw) in enumerate(batches):
-                cursor = self._schedule.advance(chain[2:], i)
-                batches[i] = Batches(
-                    self._run(apply, Loader._mapped, chain[:2], cursor, rows), draw
-                )
-            return delivery.from_device(batches)
+    _deliver = deliveries.from_host
 
     def close(self) -> None:
         self._reader.close()

@@ -130,8 +130,7 @@ class Loader(Frozen, abc.ABC):
                 "information=True and use info.mask or info.weight."
             )
         after, (rows, draw) = self._next(state)
-        if self._stage is not NOTHING:
-            rows = self._run(apply, Loader._mapped, state.key, state.cursor, rows)
+        rows = self._mapped(state.key, state.cursor, rows)
         return after, (rows, self._information(draw)) if information else rows
 
     def position(self, state: State) -> tuple[Any, Any]:
@@ -297,8 +296,8 @@ class Loader(Frozen, abc.ABC):
         self._check_precision()
         return State(jnp.asarray(key), jnp.asarray(cursor), self._empty_cache(key.shape[:-1]))
 
-    def _mapped(self, key: jax.Array, cursor: jax.Array, rows: PyTree) -> PyTree:
-        return map_batch(self._stage, self._schedule, key, cursor, rows)
+    def _mapped(self, key: Any, cursor: Any, rows: PyTree) -> PyTree:
+        return rows if self._stage is NOTHING else self._run(apply, map_batch, key, cursor, rows)
 
     def _information(self, draw: Draw) -> MiniBatchInformation:
         return MiniBatchInformation(

@@ -1,26 +1,26 @@
 """Runs a dataset's JAX maps on the rows that a loader has fetched."""
 
 import functools
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_sgmc_data.orders.hashing import Domain
-from jax_sgmc_data.orders.schedule import Schedule
 from jax_sgmc_data.orders.view_keys import fold_words, row_words
 from jax_sgmc_data.sources.fields import PyTree
 from jax_sgmc_data.sources.seeds import Seeds
 from jax_sgmc_data.sources.stages import NOTHING, Stage
 
+if TYPE_CHECKING:
+    from jax_sgmc_data.loaders.loader import Loader
 
-def map_batch(
-    stage: Stage, schedule: Schedule, key: jax.Array, cursor: jax.Array, rows: PyTree
-) -> PyTree:
+
+def map_batch(loader: "Loader", key: jax.Array, cursor: jax.Array, rows: PyTree) -> PyTree:
     """The batch at `cursor`, from its stored `rows`."""
-    if stage is NOTHING:
-        return rows
-    return stage.on_rows(rows, Seeds(row_words(schedule, key, cursor, Domain.MAP), 0, fold_words))
+    words = row_words(loader._schedule, key, cursor, Domain.MAP)
+    return loader._stage.on_rows(rows, Seeds(words, 0, fold_words))
 
 
 def map_rows(stage: Stage, rows: PyTree) -> PyTree:

@@ -37,6 +37,6 @@ class Programs:
         return programs[key]
 
 
-def apply(fn: Callable[..., Any], *args: Any) -> Any:
+def apply(fn: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """The `loop` that only calls `fn`."""
-    return fn(*args)
+    return fn(*args, **options)

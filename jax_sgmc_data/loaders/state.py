@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jax_sgmc_data.orders.schedule import Draw
 from jax_sgmc_data.sources.fields import PyTree
 
 
@@ -32,7 +31,8 @@ class Batches(NamedTuple):
     """One batch or, with another leading axis, a block of them."""
 
     rows: PyTree
-    draw: Draw
+    draw: Any
+    """A `Draw`, or None for a Python loop that needs none."""
 
 
 class Cache(NamedTuple):
