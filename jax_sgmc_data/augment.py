@@ -11,6 +11,7 @@ Each function here returns an `fn(key, image)` for one image of shape `(height, 
 """
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -34,13 +35,14 @@ class _Augmentation:
 
     fn: Callable[..., Any]
     settings: tuple[Any, ...]
+    random: bool = True
 
     @property
     def __name__(self) -> str:
         return self.fn.__name__.lstrip("_")
 
     def __call__(self, *key_and_image: Any) -> Any:
-        if len(key_and_image) != 2 and self.fn is not _normalize:
+        if len(key_and_image) != 2 and (self.random or len(key_and_image) != 1):
             raise TypeError(f"{self.__name__} takes a key and an image. Use random_map, not map.")
         *key, image = key_and_image
         if self.fn is not _compose:
@@ -59,7 +61,8 @@ def random_rotation(max_degrees: float, fill: float = 0) -> _Augmentation:
 
     What comes in from outside has the value `fill`.
     """
-    return _Augmentation(_random_rotation, (_amount("max_degrees", max_degrees, 180), fill))
+    degrees = _amount("max_degrees", max_degrees, 180)
+    return _Augmentation(_random_rotation, (degrees, _fill(fill)))
 
 
 def random_crop(
@@ -68,9 +71,11 @@ def random_crop(
     """Pads each side with `fill`, then cuts out `size`, by default the image's own, at random."""
     sides = None
     if size is not None:
-        height, width = size if isinstance(size, tuple | list) else (size, size)
-        sides = whole_number("size", height), whole_number("size", width)
-    return _Augmentation(_random_crop, (sides, whole_number("padding", padding, 0), fill))
+        pair = size if isinstance(size, tuple | list) else (size, size)
+        if len(pair) != 2:
+            raise ValueError(f"size must be one int or (height, width), but is {size!r}.")
+        sides = tuple(whole_number("size", side) for side in pair)
+    return _Augmentation(_random_crop, (sides, whole_number("padding", padding, 0), _fill(fill)))
 
 
 def color_jitter(
@@ -92,15 +97,17 @@ def normalize(mean: Any = 0, std: Any = 1) -> _Augmentation:
     It needs no key, so it also suits `Dataset.map`.
     """
     mean, std = (tuple(np.ravel(x).astype(float).tolist()) for x in (mean, std))
-    if not (np.all(np.isfinite(mean + std)) and min(std) > 0):
+    if not (np.all(np.isfinite(mean + std)) and min(std, default=0) > 0):
         raise ValueError(f"mean must be finite and std positive, but they are {mean} and {std}.")
-    return _Augmentation(_normalize, (mean, std))
+    return _Augmentation(_normalize, (mean, std), random=False)
 
 
 def compose(
     *augmentations: Callable[[jax.Array, Any], Any], probability: float = 1, field: Any = None
 ) -> _Augmentation:
     """Applies several augmentations in turn, each with its own key.
+
+    If none of them is random and `probability` is 1, the result also suits `Dataset.map`.
 
     Args:
         augmentations: Any functions of `(key, image)`.
@@ -109,7 +116,10 @@ def compose(
     """
     if not all(map(callable, augmentations)):
         raise TypeError(f"compose takes functions as separate arguments, not {augmentations!r}.")
-    return _Augmentation(_compose, (augmentations, _amount("probability", probability, 1), field))
+    probability = _amount("probability", probability, 1)
+    fixed = all(isinstance(step, _Augmentation) and not step.random for step in augmentations)
+    settings = augmentations, probability, field
+    return _Augmentation(_compose, settings, random=probability < 1 or not fixed)
 
 
 def _random_flip(key: jax.Array, image: jax.Array, axis: int, probability: float) -> jax.Array:
@@ -117,24 +127,26 @@ def _random_flip(key: jax.Array, image: jax.Array, axis: int, probability: float
 
 
 def _random_rotation(key: jax.Array, image: jax.Array, degrees: float, fill: float) -> jax.Array:
-    angle = math.radians(degrees) * jax.random.uniform(key, (), jnp.float32, -1, 1)
+    _check_fill(fill, image)
+    values = _as_float(image)
+    share = jax.random.uniform(key, (), jnp.float32, -1, 1).astype(values.dtype)
+    angle = math.radians(degrees) * share
     middle = [(side - 1) / 2 for side in image.shape[:2]]
-    y, x = (
-        line - m for line, m in zip(jnp.indices(image.shape[:2], jnp.float32), middle, strict=True)
-    )
+    y, x = jnp.indices(image.shape[:2], values.dtype)
+    y, x = y - middle[0], x - middle[1]
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     places = [cos * y + sin * x + middle[0], cos * x - sin * y + middle[1]]
 
     def turn(plane: jax.Array) -> jax.Array:
         return jax.scipy.ndimage.map_coordinates(plane, places, order=1, cval=fill)
 
-    values = _as_float(image)
     return _like(image, turn(values) if image.ndim == 2 else jax.vmap(turn, 2, 2)(values))
 
 
 def _random_crop(
     key: jax.Array, image: jax.Array, size: tuple[int, int] | None, padding: int, fill: float
 ) -> jax.Array:
+    _check_fill(fill, image)
     shape = (*(size or image.shape[:2]), *image.shape[2:])
     sides = [(padding, padding)] * 2 + [(0, 0)] * (image.ndim - 2)
     padded = jnp.pad(image, sides, constant_values=jnp.asarray(fill, image.dtype))
@@ -204,15 +216,17 @@ def _normalize(_: Any, image: jax.Array, *moments: tuple[float, ...]) -> jax.Arr
 
 
 def _compose(
-    key: jax.Array, row: Any, steps: tuple[Any, ...], probability: float, field: Any
+    key: jax.Array | None, row: Any, steps: tuple[Any, ...], probability: float, field: Any
 ) -> Any:
     if field is not None:
-        image = _compose(key, row[field], steps, probability, None)
+        image = _compose(key, _field_of(row, field), steps, probability, None)
         if isinstance(row, dict):
             return {**row, field: image}
         fields = list(row)
         fields[field] = image
         return getattr(row, "_make", type(row))(fields)
+    if key is None:
+        return functools.reduce(lambda image, step: step(image), steps, row)
     chance, *keys = jax.random.split(key, len(steps) + 1)
     result = row
     for step, own in zip(steps, keys, strict=True):
@@ -229,6 +243,29 @@ def _compose(
         )
     applied = jax.random.bernoulli(chance, probability)
     return jax.tree.map(lambda new, old: jnp.where(applied, new, old), result, row)
+
+
+def _field_of(row: Any, field: Any) -> Any:
+    if not isinstance(row, dict | tuple | list):
+        raise TypeError(
+            f"compose has field={field!r}, but the row is not a dict or tuple. Leave field out."
+        )
+    try:
+        return row[field]
+    except (LookupError, TypeError):
+        known = list(row if isinstance(row, dict) else range(len(row)))
+        raise ValueError(f"the row has no field {field!r}. Use one of {known}.") from None
+
+
+def _fill(value: Any) -> float:
+    if not (isinstance(value, numbers.Real) and math.isfinite(value)):
+        raise ValueError(f"fill must be one finite number, but is {value!r}.")
+    return float(value)
+
+
+def _check_fill(fill: float, image: jax.Array) -> None:
+    if image.dtype == jnp.uint8 and fill not in range(256):
+        raise ValueError(f"fill is {fill}, but a uint8 image needs a whole number from 0 to 255.")
 
 
 def _amount(name: str, value: Any, most: float) -> float:
