@@ -3,15 +3,16 @@
 The addresses, sizes and checksums are those that TensorFlow Datasets records.
 """
 
+import math
+import numbers
 import os
-from typing import Any
 
 import numpy as np
 
 from jax_sgmc_data.dataset import Dataset
 from jax_sgmc_data.sources.arrays import array_table
 from jax_sgmc_data.sources.download import Remote, download
-from jax_sgmc_data.sources.image_files import read_cifar10, read_idx
+from jax_sgmc_data.sources.image_files import read_cifar10, read_labelled
 
 _MNIST = "https://storage.googleapis.com/cvdf-datasets/mnist"
 _FASHION = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
@@ -70,6 +71,7 @@ _FILES = {
         ),
     ],
 }
+_UNPACKED = {"cifar-10-binary.tar.gz": "cifar-10-batches-bin"}
 
 
 def load(
@@ -85,18 +87,19 @@ def load(
     """
     if name not in _FILES:
         raise ValueError(f"there is no dataset {name!r}. The names are {list(_FILES)}.")
+    if not (isinstance(timeout, numbers.Real) and 0 < timeout < math.inf):
+        raise ValueError(f"timeout must be a positive number of seconds, but is {timeout!r}.")
     if data_dir is None:
         data_dir = os.path.join(os.getenv("XDG_CACHE_HOME") or "~/.cache", "jax_sgmc_data", name)
     folder = os.path.abspath(os.path.expanduser(data_dir))
+    if os.path.isfile(folder):
+        raise NotADirectoryError(f"data_dir is the file {folder}. Pass the folder that holds it.")
+    _refuse_others(name, folder)
     paths = [_local(remote, folder, timeout) for remote in _FILES[name]]
-    splits: dict[str, Any]
     if name == "cifar10":
         splits = read_cifar10(*paths)
     else:
-        splits = {
-            split: {"image": read_idx(images, 3), "label": read_idx(labels, 1)}
-            for split, (images, labels) in (("train", paths[:2]), ("test", paths[2:]))
-        }
+        splits = {"train": read_labelled(*paths[:2]), "test": read_labelled(*paths[2:])}
     return {
         split: Dataset._of(
             array_table({**rows, "label": rows["label"].astype(np.int32)}),
@@ -106,12 +109,25 @@ def load(
     }
 
 
+def _refuse_others(name: str, folder: str) -> None:
+    """MNIST and Fashion-MNIST have the same file names, so one could pass for the other."""
+    needed = {remote.name for remote in _FILES[name]}
+    for other, remotes in _FILES.items():
+        for remote in remotes:
+            path = os.path.join(folder, remote.name)
+            clashes = other != name and remote.name in needed and os.path.isfile(path)
+            if clashes and remote.is_at(path):
+                raise ValueError(
+                    f"{path} belongs to {other!r}, not {name!r}. Give each its own data_dir."
+                )
+
+
 def _local(remote: Remote, folder: str, timeout: float) -> str:
     """The file in `folder`. One that is there already may be repacked, so it has no checksum."""
+    unpacked = _UNPACKED.get(remote.name, remote.name.removesuffix(".gz"))
+    for name in (remote.name, unpacked):
+        if os.path.exists(path := os.path.join(folder, name)):
+            return path
     path = os.path.join(folder, remote.name)
-    if not os.path.exists(path):
-        unpacked = path.removesuffix(".gz")
-        if unpacked.endswith("ubyte") and os.path.isfile(unpacked):
-            return unpacked
-        download(remote, path, timeout)
+    download(remote, path, timeout)
     return path

@@ -1,6 +1,7 @@
 """Fetches a file whose size and checksum are known."""
 
 import hashlib
+import os
 from typing import NamedTuple
 
 from jax_sgmc_data.sources.replacing import replacing
@@ -17,10 +18,18 @@ class Remote(NamedTuple):
     def name(self) -> str:
         return self.url.rsplit("/", 1)[1]
 
+    def is_at(self, path: str) -> bool:
+        """Whether `path` holds exactly this file."""
+        if os.path.getsize(path) != self.size:
+            return False
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == self.sha256
+
 
 def download(remote: Remote, path: str, timeout: float) -> None:
     """Writes `remote` to `path`, or leaves nothing there. `timeout` bounds each wait for data."""
     import http.client
+    import ssl
     import urllib.error
     import urllib.request
 
@@ -45,9 +54,12 @@ def download(remote: Remote, path: str, timeout: float) -> None:
     except (
         urllib.error.URLError,
         http.client.HTTPException,
+        ssl.SSLError,
         ConnectionError,
         TimeoutError,
     ) as error:
+        if isinstance(error, urllib.error.HTTPError):
+            error.close()  # It holds the connection.
         raise ConnectionError(
             f"{remote.url} could not be downloaded ({error}). If you are offline, fetch it "
             f"elsewhere and save it as {path}, or pass a data_dir that holds it."

@@ -5,6 +5,7 @@ import math
 import os
 import tarfile
 import zlib
+from pathlib import Path
 
 import numpy as np
 
@@ -31,8 +32,35 @@ def read_idx(path: str, axes: int) -> np.ndarray:
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
 
 
+def read_labelled(images: str, labels: str) -> dict[str, np.ndarray]:
+    """A split that is stored as two IDX files."""
+    rows = {"image": read_idx(images, 3), "label": read_idx(labels, 1)}
+    if len(rows["image"]) != len(rows["label"]):
+        raise ValueError(
+            f"{images} has {len(rows['image'])} images, but {labels} has {len(rows['label'])} "
+            "labels. Delete both, and they will be downloaded again."
+        )
+    return rows
+
+
 def read_cifar10(path: str) -> dict[str, dict[str, np.ndarray]]:
-    """The splits of CIFAR-10's binary archive, with the channels last."""
+    """The splits of CIFAR-10's binary archive or its unpacked folder, with the channels last."""
+    if os.path.isdir(path):
+        contents = {file.name: file.read_bytes() for file in Path(path).glob("*.bin")}
+    else:
+        contents = _read_archive(path)
+    splits = {}
+    for split, names in _CIFAR_MEMBERS.items():
+        for name in names:
+            if not contents.get(name) or len(contents[name]) % _CIFAR_RECORD.itemsize:
+                raise _damaged(path, f"it has no whole {name}")
+        records = np.frombuffer(b"".join(contents[name] for name in names), _CIFAR_RECORD)
+        images = np.ascontiguousarray(records["image"].transpose(0, 2, 3, 1))
+        splits[split] = {"image": images, "label": records["label"]}
+    return splits
+
+
+def _read_archive(path: str) -> dict[str, bytes]:
     try:
         with gzip.open(path) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
             contents = {
@@ -43,15 +71,7 @@ def read_cifar10(path: str) -> dict[str, dict[str, np.ndarray]]:
             stream.read()  # The checksum is at the end.
     except _DAMAGE as error:
         raise _damaged(path, str(error)) from error
-    splits = {}
-    for split, names in _CIFAR_MEMBERS.items():
-        for name in names:
-            if name not in contents or len(contents[name]) % _CIFAR_RECORD.itemsize:
-                raise _damaged(path, f"it has no whole {name}")
-        records = np.frombuffer(b"".join(contents[name] for name in names), _CIFAR_RECORD)
-        images = np.ascontiguousarray(records["image"].transpose(0, 2, 3, 1))
-        splits[split] = {"image": images, "label": records["label"]}
-    return splits
+    return contents
 
 
 def _damaged(path: str, reason: str) -> ValueError:
