@@ -4,15 +4,12 @@ The images stay in the file. `BlockShuffle` mixes the rows of a few chunks at a 
 decompresses each chunk about once, however little of the file fits in memory.
 
 Fashion-MNIST is by Han Xiao, Kashif Rasul and Roland Vollgraf (Zalando SE, MIT licence,
-arXiv:1708.07747). Install Debian's dataset-fashion-mnist, or pass --data-dir with the four .gz
-files from https://github.com/zalandoresearch/fashion-mnist.
+arXiv:1708.07747). Its files come from --data-dir, or else from Debian's dataset-fashion-mnist if
+that is installed, or else from a download.
 """
 
 import argparse
-import gzip
-import math
 import sys
-import zlib
 from pathlib import Path
 
 import blackjax
@@ -27,6 +24,7 @@ from jax_sgmc_data.estimators import grad_estimator
 CLASSES = 10
 CHUNK_ROWS = 256
 SAMPLES = 50
+DEBIAN_DIR = Path("/usr/share/datasets/fashion-mnist")
 
 Rows = dict[str, jax.Array]
 Parameters = dict[str, jax.Array]
@@ -37,7 +35,7 @@ def main(argv: list[str] | None = None) -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / "fashion_mnist.h5"
     try:
-        write_hdf5(args.data_dir, path)
+        write_hdf5(jsd.load("fashion_mnist", data_dir=args.data_dir), path)
         train, test = (
             jsd.from_hdf5(path, ["image", "label"], group=group) for group in ("train", "test")
         )
@@ -90,41 +88,24 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"The accuracy is below {args.min_accuracy:.1%}.")
 
 
-def write_hdf5(data_dir: Path, path: Path) -> None:
+def write_hdf5(splits: dict[str, jsd.Dataset], path: Path) -> None:
     """Stores the images and labels in gzip-compressed chunks of whole rows."""
-    arrays = {
-        f"{group}/{field}": read_idx(data_dir / f"{prefix}-{field}s-idx{axes}-ubyte.gz", axes)
-        for group, prefix in (("train", "train"), ("test", "t10k"))
-        for field, axes in (("image", 3), ("label", 1))
-    }
     with h5py.File(path, "w") as file:
-        for name, array in arrays.items():
-            chunks = (min(CHUNK_ROWS, len(array)), *array.shape[1:])
-            file.create_dataset(name, data=array, chunks=chunks, compression="gzip")
-
-
-def read_idx(path: Path, axes: int) -> np.ndarray:
-    """An IDX file: a type code, the length of each axis in big-endian, and then the bytes."""
-    if not path.is_file():
-        raise FileNotFoundError(
-            f"{path} is missing. Run `apt-get install dataset-fashion-mnist`, or pass --data-dir."
-        )
-    try:
-        content = gzip.decompress(path.read_bytes())
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is not a whole gzip file ({error}). Fetch it again.") from error
-    header = 4 + 4 * axes
-    shape = [int.from_bytes(content[at : at + 4], "big") for at in range(4, header, 4)]
-    if content[:4] != bytes([0, 0, 8, axes]) or len(content) != header + math.prod(shape):
-        raise ValueError(f"{path} is not a whole IDX file of bytes with {axes} axes.")
-    return np.frombuffer(content, np.uint8, offset=header).reshape(shape)
+        for group, data in splits.items():
+            for name, array in data.read(np.arange(len(data))).items():
+                chunks = (min(CHUNK_ROWS, len(array)), *array.shape[1:])
+                file.create_dataset(
+                    f"{group}/{name}", data=array, chunks=chunks, compression="gzip"
+                )
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--data-dir", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument(
+        "--data-dir", type=Path, default=DEBIAN_DIR if DEBIAN_DIR.is_dir() else None
+    )
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--window", type=int, default=16, help="the chunks to mix at a time")

@@ -1,4 +1,4 @@
-"""The demo and the Fashion-MNIST example, run as from the command line."""
+"""The demo and the Fashion-MNIST examples, run as from the command line."""
 
 import gzip
 import re
@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 
 import jax_sgmc_data as jsd
-from examples import demo, fashion_mnist
+from examples import demo, fashion_mnist, train
+from jax_sgmc_data import standard
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch):
+    def refuse(remote, path, timeout):
+        raise ConnectionError(f"{path} would be downloaded.")
+
+    monkeypatch.setattr(standard, "download", refuse)
 
 
 def number_after(label, text):
@@ -143,8 +152,8 @@ def test_fashion_mnist_learns_from_compressed_chunks(images, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda path: path.unlink(), "is missing.*--data-dir"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-20]), "not a whole gzip file"),
+        (lambda path: path.unlink(), "would be downloaded"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-20]), "is damaged"),
         (lambda path: write_idx(path, np.zeros(50)), "not a whole IDX file"),
     ],
 )
@@ -153,3 +162,41 @@ def test_fashion_mnist_names_a_damaged_file(tmp_path, damage, message):
     damage(tmp_path / "t10k-images-idx3-ubyte.gz")
     with pytest.raises(SystemExit, match=f"t10k-images.*{message}"):
         run_fashion_mnist(tmp_path)
+
+
+def test_fashion_mnist_prefers_debians_folder_if_it_exists(tmp_path, monkeypatch):
+    monkeypatch.setattr(fashion_mnist, "DEBIAN_DIR", tmp_path / "debian")
+    assert fashion_mnist.parse_arguments([]).data_dir is None
+    (tmp_path / "debian").mkdir()
+    assert fashion_mnist.parse_arguments([]).data_dir == tmp_path / "debian"
+
+
+@pytest.fixture
+def run_train(tmp_path):
+    """Trains on dark and bright images, which stay so when flipped. 10 test labels are wrong."""
+    random = np.random.default_rng(0)
+    for prefix, count in (("train", 600), ("t10k", 150)):
+        labels = random.integers(2, size=count)
+        pixels = random.integers(40, size=(count, 6, 6)) + 200 * labels[:, None, None]
+        if prefix == "t10k":
+            labels[-10:] ^= 1
+        write_idx(tmp_path / f"{prefix}-images-idx3-ubyte.gz", pixels)
+        write_idx(tmp_path / f"{prefix}-labels-idx1-ubyte.gz", labels)
+    folders = ["--data-dir", str(tmp_path), "--out", str(tmp_path / "out")]
+    return lambda *flags: train.main([*folders, *flags])
+
+
+def test_train_counts_each_test_image_once_and_resumes(run_train, capsys):
+    with pytest.raises(SystemExit, match=r"below 95\.0%"):
+        run_train("--epochs", "3", "--min-accuracy", "0.95")
+    printed = capsys.readouterr().out
+    assert "Epoch 3: 140 of 150" in printed
+    assert "the same parameters" in printed
+
+
+def test_train_fails_if_the_resumed_loader_gives_other_batches(run_train, monkeypatch):
+    monkeypatch.setattr(
+        jsd.DeviceLoader, "load_state", lambda self, _: self.seek(self.init_state(1), 2)
+    )
+    with pytest.raises(SystemExit, match="the parameters differ"):
+        run_train("--epochs", "1")
