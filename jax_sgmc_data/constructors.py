@@ -1,11 +1,13 @@
 """The functions that make a `Dataset` from stored rows."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax_sgmc_data.dataset import Dataset
 from jax_sgmc_data.sources.arrays import array_table
 from jax_sgmc_data.sources.fields import PyTree
 from jax_sgmc_data.sources.hdf5.table import hdf5_table
+from jax_sgmc_data.sources.huggingface import huggingface_table
 from jax_sgmc_data.sources.indexable import indexable_table
 from jax_sgmc_data.sources.npy import npy_table
 
@@ -76,3 +78,30 @@ def from_indexable(obj: Any) -> Dataset:
     from_indexable: 2 rows of {'x': float64[2], 'y': int64[]}
     """
     return Dataset._of(indexable_table(obj), "from_indexable")
+
+
+def from_huggingface(
+    dataset: Any,
+    columns: Sequence[str] | None = None,
+    *,
+    tokenizer: Any = None,
+    pad_to: int | Mapping[str, int] | None = None,
+    pad_value: float | Mapping[str, float] = 0,
+    truncate: bool = False,
+) -> Dataset:
+    """A dataset over one split of a Hugging Face dataset, in its own selection and order.
+
+    A row is a dict of the columns, with images decoded. It needs the extra `huggingface`.
+
+    Args:
+        dataset: A `datasets.Dataset`.
+        columns: The names of the columns to read. By default, all that its format shows.
+        tokenizer: A tokenizer of `transformers`. Its fields, such as `input_ids`, replace the
+            column of text. Two such columns, named in `columns`, are a pair.
+        pad_to: The length of the tokens and of every column of lists, or a dict of lengths for
+            some columns. A padded list `x` comes with a boolean field `x_mask`.
+        pad_value: What fills the lists up, or a dict of that for some columns.
+        truncate: Whether to cut a row that is longer than `pad_to`. Otherwise it is an error.
+    """
+    table = huggingface_table(dataset, columns, tokenizer, pad_to, pad_value, truncate)
+    return Dataset._of(table, "from_huggingface")
