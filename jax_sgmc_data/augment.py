@@ -172,7 +172,7 @@ def _color_jitter(key: jax.Array, image: jax.Array, *amounts: float) -> jax.Arra
     brightness, contrast, saturation, hue = amounts
 
     def grey(x: jax.Array) -> jax.Array:
-        return sum(w * x[..., i : i + 1] for i, w in enumerate(_LUMA)) if colored else x
+        return (x * jnp.array(_LUMA, x.dtype, ndmin=3)).sum(-1, keepdims=True) if colored else x
 
     def away_from(base: Any, change: jax.Array) -> jax.Array:
         return jnp.clip(base + (1 + change) * (values - base), 0, white)
