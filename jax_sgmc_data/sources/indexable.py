@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_sgmc_data.sources.arrays import array_table, take_rows
+from jax_sgmc_data.sources.arrays import array_table, as_row, take_rows
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.fields import native, unsupported
 from jax_sgmc_data.sources.host_maps import HostMap
@@ -37,7 +37,8 @@ class _Item:
 
     def __call__(self, index: np.int64) -> Any:
         with _one_at_a_time:
-            return self._obj[int(index)]
+            # Copied, since the object may fill one buffer again for the next item.
+            return jax.tree.map(np.array, as_row(self._obj[int(index)]))
 
 
 class _RowNumbers(Column):
