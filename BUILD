@@ -47,7 +47,10 @@ TESTS = [("doctests", "jax_sgmc_data")] + [
         path.removesuffix(".py"),
         path,
     )
-    for path in glob(["tests/**/test_*.py"])
+    for path in glob(
+        ["tests/**/test_*.py"],
+        exclude = ["tests/integrations/**"],
+    )
 ]
 
 [

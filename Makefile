@@ -10,16 +10,20 @@ WORKERS ?= 2
 BENCHMARKS ?= loops scaling orders compat hdf5
 VENVS := .venvs/$(shell "$(PYTHON)" -c 'import platform; print(platform.python_version())')
 
-.PHONY: help demo fashion-mnist test lint types format bench clean
+.PHONY: help demo fashion-mnist train test test-integrations lint types format clean
+.PHONY: bench bench-python-loops
 
 help:
-	@echo "make demo           sample a posterior with SGLD, from the device and from HDF5"
-	@echo "make fashion-mnist  sample from Fashion-MNIST, stored as compressed HDF5"
-	@echo "make test           run the tests and the examples in the docs"
-	@echo "make lint           check with ruff and mypy"
-	@echo "make format         let ruff mend what it can"
-	@echo "make bench          time the loaders beside other libraries"
-	@echo "make clean          remove the environments and all output"
+	@echo "make demo                sample a posterior with SGLD, from the device and from HDF5"
+	@echo "make fashion-mnist       sample from Fashion-MNIST, stored as compressed HDF5"
+	@echo "make train               train a Fashion-MNIST classifier with Optax"
+	@echo "make test                run the tests and the examples in the docs"
+	@echo "make test-integrations   test with Hugging Face, PyTorch, Grain and Zarr"
+	@echo "make lint                check with ruff and mypy"
+	@echo "make format              let ruff mend what it can"
+	@echo "make bench               time the loaders beside other libraries"
+	@echo "make bench-python-loops  time Python loops beside PyTorch, tf.data and Grain"
+	@echo "make clean               remove the environments and all output"
 
 demo: $(VENVS)/examples/installed
 	$(<D)/bin/python examples/demo.py $(ARGS)
@@ -27,8 +31,14 @@ demo: $(VENVS)/examples/installed
 fashion-mnist: $(VENVS)/examples/installed
 	$(<D)/bin/python examples/fashion_mnist.py $(ARGS)
 
+train: $(VENVS)/examples/installed
+	$(<D)/bin/python examples/train.py $(ARGS)
+
 test: $(VENVS)/test/installed
 	$(<D)/bin/python -m pytest -n $(WORKERS) $(ARGS)
+
+test-integrations: $(VENVS)/integrations/installed
+	$(<D)/bin/python -m pytest --integrations $(ARGS)
 
 lint: $(VENVS)/lint/installed
 	$(<D)/bin/ruff check
@@ -44,6 +54,9 @@ format: $(VENVS)/lint/installed
 
 bench: $(VENVS)/bench/installed
 	for name in $(BENCHMARKS); do $(<D)/bin/python -m benchmarks.$$name $(ARGS) || exit; done
+
+bench-python-loops: $(VENVS)/integrations/installed
+	$(<D)/bin/python -m benchmarks.python_loops $(ARGS)
 
 clean:
 	rm -rf .venvs .mypy_cache .pytest_cache .ruff_cache build dist out

@@ -1,6 +1,7 @@
 """Settings for the tests and for the examples in docstrings and docs."""
 
 import os
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,24 @@ import jax_sgmc_data as jsd
 
 # The tests compile thousands of tiny programs and run each once.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+# These need the extra `integrations`, and fail without it.
+INTEGRATIONS = ["tests/integrations", "docs/other-libraries.md"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--integrations", action="store_true", help=f"run {' and '.join(INTEGRATIONS)} instead"
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Splits the tests in two. A file named on the command line runs either way."""
+    heavy = [Path(__file__).parent / name for name in INTEGRATIONS]
+    is_heavy = any(collection_path.is_relative_to(path) for path in heavy)
+    if not collection_path.is_dir() and is_heavy != config.getoption("integrations"):
+        return True
+    return None
 
 
 @pytest.fixture(autouse=True)
