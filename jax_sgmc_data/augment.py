@@ -156,7 +156,8 @@ def _random_crop(
             f"random_crop cannot cut {size} from an image of {padded.shape[:2]}, padding included. "
             "Use a smaller size or more padding; channels belong on the last axis."
         )
-    corner = jax.random.randint(key, (image.ndim,), 0, spare.astype(np.int32) + 1, jnp.int32)
+    # randint hashes three times, which is slow to compile. The bias here is below side / 2**32.
+    corner = jax.random.bits(key, (image.ndim,), jnp.uint32) % (spare + 1).astype(np.uint32)
     return lax.dynamic_slice(padded, list(corner), shape)
 
 
