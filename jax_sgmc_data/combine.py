@@ -9,8 +9,9 @@ import numpy as np
 
 from jax_sgmc_data.dataset import Dataset
 from jax_sgmc_data.sources.arrays import array_table
+from jax_sgmc_data.sources.casts import without_stage
 from jax_sgmc_data.sources.concatenated import Concatenated
-from jax_sgmc_data.sources.fields import PyTree, describe
+from jax_sgmc_data.sources.fields import PyTree, describe, device_spec
 from jax_sgmc_data.sources.stages import NOTHING, EachBranch, Map
 from jax_sgmc_data.sources.views import Selection, Zipped
 
@@ -44,18 +45,28 @@ def concatenate(datasets: Iterable[Any]) -> Dataset:
         raise TypeError("concatenate takes a list of datasets, as in concatenate([first, second]).")
     parts = _datasets("concatenate", datasets)
     recipe, first = f"concatenate([{', '.join(part._recipe for part in parts)}])", parts[0]
-    for i, part in enumerate(parts):
-        if part.spec != first.spec:
+    fingerprint = f"concatenate({', '.join(part._table.fingerprint() for part in parts)})"
+    tables, stage = [part._table for part in parts], first._stage
+    if any((part._stage, part._table.spec) != (stage, first._table.spec) for part in parts):
+        on_host = [without_stage(part._table, part._stage) for part in parts]
+        if any(table is None for table in on_host):
+            _check_alike([device_spec(part.spec) for part in parts])
+            return _with_own_maps([p for p in parts if len(p)] or [first], recipe, fingerprint)
+        tables, stage = [table for table in on_host if table is not None], NOTHING
+        _check_alike([table.spec for table in tables])
+    return Dataset._of(Concatenated(tables, fingerprint), recipe, stage)
+
+
+def _check_alike(specs: list[PyTree]) -> None:
+    for i, spec in enumerate(specs):
+        if spec != specs[0]:
             raise ValueError(
-                f"dataset {i} has rows of {describe(part.spec)}, but dataset 0 has rows of "
-                f"{describe(first.spec)}. Make them agree with astype() or a map."
+                f"dataset {i} has rows of {describe(spec)}, but dataset 0 has rows of "
+                f"{describe(specs[0])}. Make them agree with astype() or a map."
             )
-    if all((p._stage, p._table.spec) == (first._stage, first._table.spec) for p in parts):
-        return Dataset._of(Concatenated([part._table for part in parts]), recipe, first._stage)
-    return _with_own_maps([part for part in parts if len(part)] or [first], recipe)
 
 
-def _with_own_maps(parts: list[Dataset], recipe: str) -> Dataset:
+def _with_own_maps(parts: list[Dataset], recipe: str, fingerprint: str) -> Dataset:
     """A compiled step cannot choose maps by row, so it runs all branches and keeps one result."""
     lengths = [len(part) for part in parts]
     owners, rows = (
@@ -63,11 +74,11 @@ def _with_own_maps(parts: list[Dataset], recipe: str) -> Dataset:
         np.arange(sum(lengths)),
     )
     branches = [
-        Selection(part._table, np.clip(rows - start, 0, len(part) - 1), f"from({start})")
+        Selection(part._table, np.clip(rows - start, 0, len(part) - 1), "")
         for part, start in builtins.zip(parts, np.cumsum([0, *lengths]).tolist(), strict=False)
     ]
     each = EachBranch((NOTHING, *(part._stage for part in parts)))
-    table = Zipped([array_table(owners), *branches])
+    table = Zipped([array_table(owners), *branches], fingerprint)
     return Dataset._of(table, recipe, Map.of(each, _own_branch, random=False))
 
 

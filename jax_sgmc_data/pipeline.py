@@ -48,7 +48,8 @@ def matching_rows(table: Table, fn: Callable[[Any], Any]) -> np.ndarray:
     """The numbers of the rows for which `fn` is true: compiled if it can be, else row by row."""
 
     def traced(row: PyTree) -> jax.Array:
-        answer = fn(row)
+        # JAX would wrap a constant to a narrow field's type, which makes `x < 256` false for bytes.
+        answer = fn(jax.tree.map(lambda x: x.astype(int) if _is_narrow(x.dtype) else x, row))
         if not isinstance(answer, jax.Array):  # Such as from isinstance(), which sees no values.
             raise TypeError("the answer was not computed from the row")
         return answer
@@ -68,6 +69,10 @@ def matching_rows(table: Table, fn: Callable[[Any], Any]) -> np.ndarray:
             )
         keep[indices] = answers
     return np.flatnonzero(keep)
+
+
+def _is_narrow(dtype: np.dtype) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize < 8
 
 
 def _in_few_shapes(compiled: Callable[[PyTree], PyTree], rows: PyTree, count: int) -> PyTree:

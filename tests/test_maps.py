@@ -62,6 +62,32 @@ def test_astype_narrows_with_a_check_and_names_fields(make_loader):
     assert DATA.astype(np.float32).map_host(lambda x: x / 2).read([1]) == 0.5
 
 
+def test_astype_checks_every_field_that_no_map_has_touched():
+    wide, labels = DATA.astype(np.float32), jsd.from_arrays(np.arange(10) * 100)
+    for data, dtypes in (
+        (jsd.zip(wide, labels).windows(1), (None, "u1")),
+        (jsd.zip(DATA.map(jnp.abs), labels).take(9), (None, "u1")),
+        (jsd.concatenate([labels.astype("f4"), wide]), "u1"),
+    ):
+        with pytest.raises(ValueError, match="holds 300"):
+            data.astype(dtypes).read([3])
+    assert wide.windows(2).map_host(np.mean).read([0]) == 0.5
+
+
+def test_concatenate_takes_datasets_that_agree_on_the_device():
+    data = jsd.from_arrays(np.ones(2))
+    assert jsd.concatenate([data, data.map(jnp.negative)]).read([0, 2]).tolist() == [1, -1]
+    assert jsd.concatenate([DATA.astype("f8"), data]).read([9, 10]).tolist() == [9, 1]
+
+
+def test_a_python_loop_maps_under_the_settings_of_its_own_thread():
+    loader = jsd.HostLoader(
+        DATA.random_map(lambda k, _: jax.random.bits(k, (3,))), 1, cached_batches=1
+    )
+    with jax.threefry_partitionable(False):
+        assert_same(np.stack(list(loader.iterate(0))), draw(loader, 10)[0])
+
+
 def test_random_maps_agree_between_loaders_and_loops_and_resume():
     data = DATA.random_map(bits)
     device, host = jsd.DeviceLoader(data, 3), jsd.HostLoader(data, 3, cached_batches=4)

@@ -96,6 +96,12 @@ def test_filter(keep):
     assert_same(everything(jsd.from_arrays(X // 10).map(lambda x: 10 * x).filter(keep)), X[::3])
 
 
+def test_filter_compares_the_stored_values_exactly():
+    data = jsd.from_arrays({"byte": np.array([44, 255], np.uint8), "time": 2e9 + np.arange(2)})
+    tests = (lambda r: r["byte"] < 256, lambda r: r["byte"] == 300, lambda r: r["time"] > 2e9)
+    assert [len(data.filter(keep)) for keep in tests] == [2, 0, 1]
+
+
 def test_a_view_may_leave_out_the_values_that_do_not_fit(make_loader):
     data = jsd.from_arrays({"id": np.array([1, 2**32 + 1, 3])})
     assert_same(
@@ -117,8 +123,11 @@ def test_a_checkpoint_knows_the_views_but_not_the_maps_or_storage(tmp_path):
         loader = jsd.HostLoader(data, 2, cached_batches=1)
         return loader.save_state(loader.init_state(0))["dataset"]
 
-    same = [data, X, jsd.zip(data, data), jsd.concatenate([X[:3], X[3:]]), data.map(jnp.abs)]
+    same = [data, X, jsd.zip(data, data), data.map(jnp.abs)]
     assert len(set(map(saved, same))) == 1
+    joined = saved(jsd.concatenate([X[:3], X[3:]]))
+    assert joined == saved(jsd.concatenate([jsd.from_arrays(X[:3]).map(jnp.abs), X[3:]]))
+    assert joined != saved(jsd.concatenate([X[3:], X[:3]]))
     shuffled = data.shuffle(0)
     assert saved(shuffled) == saved(shuffled.cache(tmp_path)) == saved(shuffled.map_host(abs))
     halves = [*data.split([0.5, 0.5], 0), data.take(10), data.skip(10), shuffled.take(10)]
@@ -161,6 +170,7 @@ def test_views_and_random_maps_keep_the_values_of_version_1():
         (lambda d: d.map("x"), "takes a function"),
         (lambda d: jsd.zip(d, d.take(3)), r"\[20, 3\] rows"),
         (lambda d: jsd.concatenate([d, d.windows(2)]), r"dataset 1 has rows of int32\[2\]"),
+        (lambda d: jsd.zip([d, d]), r"jsd\.zip\(a, b\)"),
         (lambda d: jsd.concatenate(d), "list of datasets"),
         (lambda d: jsd.Dataset(Counting(2**31)).shuffle(0), r"2\*\*31"),
     ],

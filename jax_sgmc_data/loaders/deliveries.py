@@ -40,7 +40,7 @@ def from_device(
 def from_host(
     loader: "HostLoader", key: np.ndarray, cursor: np.ndarray, delivery: Delivery
 ) -> Iterator[list[Batches]]:
-    """The blocks from `cursor` on, which the loader's workers read, place and map."""
+    """The blocks from `cursor` on, which the loader's workers read and place."""
     reader, schedule = loader._reader, loader._schedule
     length = reader.budget.cached_batches or min(reader.budget.block_length(1), _LONGEST_ON_HOST)
     finish = functools.partial(_place_each, loader, delivery)
@@ -51,10 +51,11 @@ def from_host(
             except Exception:
                 block = None
             if block is not None:
-                yield block
+                yield _map_each(loader, delivery, key, cursor, block)
             else:  # The batches before the faulty one are still good.
                 for start in schedule.starts(cursor, length):
-                    yield reader.finished(schedule, 1, key, start, finish)
+                    block = reader.finished(schedule, 1, key, start, finish)
+                    yield _map_each(loader, delivery, key, start, block)
             cursor = schedule.advance(cursor, length)
     finally:
         reader.forget(finish)
@@ -72,21 +73,25 @@ def _gather_each(
     return schedule.advance(cursor, length), batches
 
 
-def _place_each(
-    loader: "HostLoader", delivery: Delivery, chain: np.ndarray, block: Batches
-) -> list[Batches]:
+def _place_each(loader: "HostLoader", delivery: Delivery, block: Batches) -> list[Batches]:
     wanted = Batches(block.rows, block.draw if delivery.with_draw else None)
     batches = each_row(jax.tree.map(operator.itemgetter(0), wanted))
     if loader._stage is NOTHING and delivery.numpy:
         return batches
     with jax.enable_x64(delivery.x64):
-        batches = delivery.to_device(batches)
-        if loader._stage is NOTHING:
-            return batches
-        starts = loader._schedule.starts(chain[2:], len(batches))
-        return delivery.from_device(
-            [
-                Batches(loader._mapped(chain[:2], start, rows), draw)
-                for start, (rows, draw) in zip(starts, batches, strict=True)
-            ]
-        )
+        return delivery.to_device(batches)
+
+
+def _map_each(
+    loader: "HostLoader", delivery: Delivery, key: Any, cursor: Any, block: list[Batches]
+) -> list[Batches]:
+    """Starts the JAX maps from the loop's own thread, whose settings can change their values."""
+    if loader._stage is NOTHING:
+        return block
+    starts = loader._schedule.starts(cursor, len(block))
+    return delivery.from_device(
+        [
+            Batches(loader._mapped(key, start, rows), draw)
+            for start, (rows, draw) in zip(starts, block, strict=True)
+        ]
+    )

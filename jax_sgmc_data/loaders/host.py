@@ -181,7 +181,10 @@ class HostLoader(Loader):
 
     def _run(self, loop: Callable[..., Any], fn: Any, *args: Any, **options: Any) -> Any:
         self._check_precision()
-        return self._programs.get(loop, fn, **options)(*args)
+        result = self._programs.get(loop, fn, **options)(*args)
+        # A caller that gave h5py an unfinished result would wait for it under the lock that the
+        # loop needs.
+        return result if loop is apply else jax.block_until_ready(result)
 
 
 def _layout(tree: PyTree) -> Any:

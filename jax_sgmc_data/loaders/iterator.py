@@ -24,13 +24,13 @@ class Epochs:
     ) -> None:
         self._loader, self._start, self._schedule = loader, state, loader._schedule
         self._information, self._progress = information, progress
-        self._pads = self._schedule.pads() or state.off_grid
+        self._pads = loader._may_pad(state)
         self._delivery = Delivery.to(device, with_draw=information or self._pads)
         self._key, self._cursor = np.asarray(state.key), np.asarray(state.cursor)
         self._blocks: Iterator[list[Batches]] | None = None
         # What is left of the block that starts at `_cursor`, last batch first.
         self._waiting: list[Batches] = []
-        self._taken = 0
+        self._taken = self._handed_out = 0
 
     @property
     def state(self) -> State:
@@ -43,15 +43,18 @@ class Epochs:
         return (self._schedule.last_start - position) // self._schedule.batch_size + 1
 
     def __iter__(self) -> Iterator[Any]:
-        steps: Any = range(len(self))
+        end = self._handed_out + len(self)
         with contextlib.ExitStack() as stack:
+            bar = None
             if self._progress:
                 from tqdm.auto import tqdm
 
-                steps = stack.enter_context(tqdm(steps, unit="batch"))
+                bar = stack.enter_context(tqdm(total=len(self), unit="batch"))
             try:
-                for _ in steps:
+                while self._handed_out < end:
                     yield self._present(self._next())
+                    if bar is not None:
+                        bar.update()
             except BaseException:  # Also when the loop is left early.
                 self._stop_reading()
                 raise
@@ -78,6 +81,7 @@ class Epochs:
                 self._blocks = self._loader._deliver(self._key, self._cursor, self._delivery)
             self._waiting = next(self._blocks)[::-1]
         self._taken += 1
+        self._handed_out += 1
         return self._waiting.pop()
 
     def _stop_reading(self) -> None:

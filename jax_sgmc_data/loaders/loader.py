@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -123,7 +123,7 @@ class Loader(Frozen, abc.ABC):
         10.0
         """
         _check_state(state, "get_batch")
-        if not information and (self._schedule.pads() or state.off_grid):
+        if not information and self._may_pad(state):
             raise ValueError(
                 f"with {self._schedule.order!r}, a batch of {self.batch_size} from "
                 f"{self.observation_count} rows can hold padding, which would count as data. Pass "
@@ -193,8 +193,9 @@ class Loader(Frozen, abc.ABC):
         (1, 5)
         """
         key, cursor = checkpoint.decode(checkpoint_or_path, self._schedule, self._digests, check)
+        state = self._state(key, cursor)
         off_grid = self._schedule.pads(cursor[..., 2]) and not self._schedule.pads()
-        return dataclasses.replace(self._state(key, cursor), off_grid=off_grid)
+        return dataclasses.replace(state, grid=1) if off_grid else state
 
     def scan(
         self,
@@ -271,6 +272,8 @@ class Loader(Frozen, abc.ABC):
         ...     [batch.tolist() for batch in batches], loader.position(batches.state)
         ([[0, 1], [2, 3], [4]], (1, 0))
         """
+        if isinstance(seed_or_state, Mapping | str | os.PathLike):
+            raise TypeError("iterate takes a seed or a state. Open a checkpoint with load_state.")
         given = isinstance(seed_or_state, State)
         state = seed_or_state if given else self.init_state(seed_or_state)
         _check_state(state, "iterate")
@@ -294,7 +297,13 @@ class Loader(Frozen, abc.ABC):
 
     def _state(self, key: Any, cursor: Any) -> State:
         self._check_precision()
-        return State(jnp.asarray(key), jnp.asarray(cursor), self._empty_cache(key.shape[:-1]))
+        schedule, cache = self._schedule, self._empty_cache(key.shape[:-1])
+        drifts = schedule.remainder == "carry" and schedule.epoch_length % self.batch_size
+        return State(jnp.asarray(key), jnp.asarray(cursor), cache, 1 if drifts else self.batch_size)
+
+    def _may_pad(self, state: State) -> bool:
+        off_grid = self._schedule.remainder == "pad" and state.grid % self.batch_size != 0
+        return self._schedule.pads() or off_grid
 
     def _mapped(self, key: Any, cursor: Any, rows: PyTree) -> PyTree:
         return rows if self._stage is NOTHING else self._run(apply, map_batch, key, cursor, rows)

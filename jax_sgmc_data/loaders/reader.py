@@ -25,7 +25,7 @@ class _Request(NamedTuple):
     length: int
     chains: bytes
     """The key and cursor of each chain."""
-    finish: Callable[[np.ndarray, Batches], Any] | None
+    finish: Callable[[Batches], Any] | None
     """What else to do ahead of time, when no callback waits for the block."""
 
 
@@ -48,7 +48,7 @@ class Reader:
     def finished(
         self, schedule: Schedule, length: int, key: np.ndarray, cursor: np.ndarray, finish: Any
     ) -> Any:
-        """`finish(chain, block)` for the block of one chain."""
+        """`finish(block)` for the block of one chain."""
         return self._get(schedule, length, np.concatenate([key, cursor])[None], 1, finish)
 
     def forget(self, finish: Any) -> None:
@@ -77,7 +77,7 @@ class Reader:
             rows = self.table.read_as(draw.row.ravel().astype(np.int64), self.spec, seeds)
         rows = jax.tree.map(lambda x: x.reshape(*draw.row.shape, *x.shape[1:]), rows)
         block = Batches(rows, draw._replace(row=draw.row.astype(np.int32)))
-        return block if request.finish is None else request.finish(chains[0], block)
+        return block if request.finish is None else request.finish(block)
 
     def _warn_of_waste(self, factor: float) -> None:
         chunk_rows = self.table.chunk_rows or 1

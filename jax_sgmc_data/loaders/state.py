@@ -57,5 +57,6 @@ class State:
     key: jax.Array
     cursor: jax.Array
     cache: Cache | None = None
-    off_grid: bool = dataclasses.field(default=False, metadata={"static": True})
-    """Resumed with another batch size, so that an epoch pads although the size divides it."""
+    grid: int = dataclasses.field(default=1, metadata={"static": True})
+    """What the position is known to be a multiple of. Off its grid, a padding order can pad
+    although the batch size divides the epoch."""

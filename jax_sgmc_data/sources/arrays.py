@@ -151,6 +151,8 @@ def _array(name: str, value: Any) -> Any:
         raise ValueError(
             f"{name} is {value!r}, not an array. To read a file, use from_npy or from_hdf5."
         )
+    if callable(getattr(value, "read", None)) and hasattr(value, "spec"):
+        raise ValueError(f"{name} is a dataset, not an array. Join datasets with jsd.zip(a, b).")
     if hasattr(value, "toarray"):
         raise ValueError(f"{name} is a sparse matrix. Make it dense with .toarray().")
     if isinstance(value, jax.Array):
@@ -176,7 +178,10 @@ def _numpy(name: str, value: Any) -> np.ndarray:
     check_unmasked(name, value)
     if _is_pandas(value, "Series", "Index"):
         # NaN is an ordinary float, but NumPy has nothing for a missing integer or category.
-        if value.dtype.kind != "f" and value.isna().any():
+        if (
+            not (isinstance(value.dtype, np.dtype) and value.dtype.kind == "f")
+            and value.isna().any()
+        ):
             raise ValueError(f"{name} has missing values. Use .fillna(value) or .dropna().")
         value = value.to_numpy()
     try:
@@ -188,4 +193,8 @@ def _numpy(name: str, value: Any) -> np.ndarray:
             f"{name} has rows of different shapes. Pad them to one shape, and pass their lengths "
             "or a mask as another field."
         ) from error
+    if isinstance(value, list | tuple) and array.dtype.kind == "f":
+        huge = np.abs(array) >= 2**63
+        if huge.any() and isinstance(np.array(value, object)[huge][0], int):
+            raise ValueError(f"{name} holds integers past 63 bits. Pass a uint64 or float array.")
     return array

@@ -10,7 +10,7 @@ import numpy as np
 from jax_sgmc_data.sources.fields import PyTree, describe, native, unsupported
 from jax_sgmc_data.sources.host_maps import HostCast
 from jax_sgmc_data.sources.source import Table
-from jax_sgmc_data.sources.stages import NOTHING, Cast, Stage
+from jax_sgmc_data.sources.stages import NOTHING, Cast, EachBranch, EachElement, Stage
 
 
 def dtype_of_each(spec: PyTree, dtypes: Any) -> PyTree:
@@ -33,21 +33,42 @@ def dtype_of_each(spec: PyTree, dtypes: Any) -> PyTree:
 
 def cast(table: Table, stage: Stage, dtypes: PyTree) -> tuple[Table, Stage]:
     """The table and stage that give `dtypes`."""
-    on_host = without_stage(table, stage)
-    if on_host is None:
-        return table, Cast(stage, tuple(jax.tree.leaves(dtypes)))
-    sent = jax.tree.map(lambda x, to: x.dtype if _widens(x.dtype, to) else to, on_host.spec, dtypes)
-    if sent != dtype_of_each(on_host.spec, None):
-        on_host = HostCast(on_host, sent)
-    return on_host, NOTHING if sent == dtypes else Cast(NOTHING, tuple(jax.tree.leaves(dtypes)))
+    stored = dtype_of_each(table.spec, None)
+    sent, stage = _divide(stored, stage, dtypes)
+    return table if sent == stored else HostCast(table, sent), stage
 
 
 def without_stage(table: Table, stage: Stage) -> Table | None:
     """The same rows computed wholly on the host, unless `stage` holds a map."""
     if stage is NOTHING:
         return table
+    dtypes = _only_casts(dtype_of_each(table.spec, None), stage)
+    return None if dtypes is None else HostCast(table, dtypes)
+
+
+def _divide(stored: PyTree, stage: Stage, wanted: PyTree) -> tuple[PyTree, Stage]:
+    """The types in which the fields cross, and the stage that follows."""
+    last = tuple(jax.tree.leaves(wanted))
+    if _only_casts(stored, stage) is not None:
+        sent = jax.tree.map(lambda old, new: old if _widens(old, new) else new, stored, wanted)
+        return sent, NOTHING if sent == wanted else Cast(NOTHING, last)
+    if isinstance(stage, EachBranch):
+        sent, stages = zip(*map(_divide, stored, stage.stages, wanted), strict=True)
+        return sent, EachBranch(stages)
+    return stored, Cast(stage, last)
+
+
+def _only_casts(stored: PyTree, stage: Stage) -> PyTree | None:
+    """The types after `stage`, if all that it does is convert them."""
+    if stage is NOTHING:
+        return stored
     if isinstance(stage, Cast) and stage.before is NOTHING:
-        return HostCast(table, jax.tree.unflatten(jax.tree.structure(table.spec), stage.dtypes))
+        return jax.tree.unflatten(jax.tree.structure(stored), stage.dtypes)
+    if isinstance(stage, EachElement):
+        return _only_casts(stored, stage.stage)
+    if isinstance(stage, EachBranch):
+        branches = tuple(map(_only_casts, stored, stage.stages))
+        return None if any(branch is None for branch in branches) else branches
     return None
 
 

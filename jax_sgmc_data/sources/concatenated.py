@@ -32,10 +32,8 @@ def group_by(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 class Concatenated(Derived):
     """The rows of tables with equal specs, one after another."""
 
-    joiner = "concatenate"
-
-    def __init__(self, parts: Sequence[Table]) -> None:
-        super().__init__(parts)
+    def __init__(self, parts: Sequence[Table], fingerprint: str | None = None) -> None:
+        super().__init__(parts, fingerprint)
         self._starts = np.cumsum([0, *map(len, parts)])
         self.spec = parts[0].spec
 

@@ -55,7 +55,9 @@ class HostMap(Derived):
             for i, shape in enumerate(shapes)
         ]
         own = map_fields(
-            lambda name, x, field: narrow(f"{name} of {self._name}", x, field.dtype),
+            lambda name, x, field: narrow(
+                f"{name} of {self._name}, whose type row 0 set,", x, field.dtype
+            ),
             jax.tree.unflatten(structure, stacked),
             self.spec,
         )

@@ -95,10 +95,8 @@ class Table(abc.ABC):
 class Derived(Table):
     """A table whose rows come from other tables."""
 
-    joiner = "zip"
-    """How a fingerprint names the joining of several parts."""
-
-    def __init__(self, parts: Sequence[Table]) -> None:
+    def __init__(self, parts: Sequence[Table], fingerprint: str | None = None) -> None:
+        self._fingerprint = fingerprint
         self.parts = list(parts)
         self.chunk_rows = max(part.chunk_rows or 0 for part in parts) or None
         self.decoded_bytes = sum(part.decoded_bytes for part in parts)
@@ -129,10 +127,12 @@ class Derived(Table):
             part.close()
 
     def fingerprint(self) -> str:
+        if self._fingerprint is not None:
+            return self._fingerprint
         prints = [part.fingerprint() for part in self.parts]
         if prints == [plain_fingerprint(len(part)) for part in self.parts]:
             return plain_fingerprint(len(self))
-        return prints[0] if len(prints) == 1 else f"{self.joiner}({', '.join(prints)})"
+        return prints[0] if len(prints) == 1 else f"zip({', '.join(prints)})"
 
 
 def plain_fingerprint(row_count: int) -> str:

@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jax_sgmc_data.sources.fields import PyTree
+from jax_sgmc_data.sources.fields import PyTree, map_fields, narrow
 from jax_sgmc_data.sources.seeds import Seeds
 
 
@@ -79,7 +80,13 @@ class Map(Stage):
         if self.random:
             words = seeds.for_map(self.before.random_maps)
             arguments.insert(0, jax.random.wrap_key_data(words, impl="threefry2x32"))
-        return jax.tree.map(jnp.asarray, self.fn.call(*arguments))
+        return map_fields(_as_jax, self.fn.call(*arguments))
+
+
+def _as_jax(name: str, value: Any) -> jax.Array:
+    if isinstance(value, np.ndarray | np.generic):
+        value = narrow(name, np.asarray(value), jax.dtypes.canonicalize_dtype(value.dtype))
+    return jnp.asarray(value)
 
 
 @dataclasses.dataclass(frozen=True)

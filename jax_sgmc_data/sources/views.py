@@ -39,14 +39,14 @@ class Selection(Derived):
     rows: Lookup
 
     def __init__(self, base: Table, rows: Any, description: str) -> None:
-        self._fingerprint = f"{base.fingerprint()}.{description}"
+        fingerprint = f"{base.fingerprint()}.{description}"
         if isinstance(base, Selection):
             if isinstance(rows, range):
                 rows = base.rows[rows.start : rows.stop]
             else:
                 rows = look_up(base.rows, look_up(rows, np.arange(len(rows))))
             base = base.base
-        super().__init__([base])
+        super().__init__([base], fingerprint)
         self.base, self.rows, self.spec = base, rows, base.spec
 
     def __len__(self) -> int:
@@ -71,15 +71,12 @@ class Selection(Derived):
         places = look_up(self.rows, np.arange(len(self)))
         return np.argsort(places if order is None else np.argsort(order)[places], kind="stable")
 
-    def fingerprint(self) -> str:
-        return self._fingerprint
-
 
 class Windows(Derived):
     """Each row is `length` consecutive rows of `base`, and starts `stride` after the last."""
 
     def __init__(self, base: Table, length: int, stride: int) -> None:
-        super().__init__([base])
+        super().__init__([base], f"{base.fingerprint()}.windows({length}, {stride})")
         self.base, self.length, self.stride = base, length, stride
         self.spec = jax.tree.map(
             lambda field: jax.ShapeDtypeStruct((length, *field.shape), field.dtype), base.spec
@@ -106,9 +103,6 @@ class Windows(Derived):
     def widest_row(self) -> int:
         return self.length * self.base.widest_row()
 
-    def fingerprint(self) -> str:
-        return f"{self.base.fingerprint()}.windows({self.length}, {self.stride})"
-
 
 def element_spec(spec: PyTree) -> PyTree:
     """The spec of one element of a window."""
@@ -118,8 +112,8 @@ def element_spec(spec: PyTree) -> PyTree:
 class Zipped(Derived):
     """Equally long tables side by side, as a tuple."""
 
-    def __init__(self, parts: Sequence[Table]) -> None:
-        super().__init__(parts)
+    def __init__(self, parts: Sequence[Table], fingerprint: str | None = None) -> None:
+        super().__init__(parts, fingerprint)
         self.spec = tuple(part.spec for part in parts)
 
     def __len__(self) -> int:

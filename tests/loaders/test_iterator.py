@@ -132,3 +132,18 @@ def test_batch_picks_the_loader_for_where_the_rows_are(capsys):
         assert isinstance(batches._loader, kind)
         assert [batch.tolist() for batch in batches] == [[1, 2, 3, 4], [5, 6, 7, 8], [9]]
         assert re.search(r"3/3 \[\d\d:\d\d<00:00", capsys.readouterr().err)
+
+
+def test_a_state_from_another_batch_size_cannot_hide_padding(make_loader):
+    three, five = (make_loader(X, size, order=jsd.Sequential()) for size in (3, 5))
+    state = three.seek(three.init_state(0), 1)
+    assert [batch.tolist() for batch in five.iterate(state)] == [[3, 4, 5, 6, 7], [8, 9]]
+    with pytest.raises(ValueError, match="information=True"):
+        five.get_batch(state)
+
+
+def test_an_older_loop_ends_with_its_own_epoch():
+    batches = jsd.from_arrays(X).batch(2)
+    older = iter(batches)
+    next(older)
+    assert (len(list(batches)), list(older), len(batches)) == (4, [], 5)

@@ -65,6 +65,8 @@ def test_arrays_load_as_people_hold_them(make_loader, form):
         (list("abcd"), "strings"),
         (pd.Series(list("abcd")), "strings"),
         (pd.Series([1, None, 3, 4], dtype="Int64"), "missing values"),
+        (pd.Series([1, None, 3, 4], dtype="Float64"), "missing values"),
+        ([1, 2, 3, 2**63 + 1], "past 63 bits"),
         ([[1], [2, 3], [4], [5]], "different shapes"),
         ([np.zeros(4), np.zeros(2)], "np.stack"),
         ([1, None, 3, 4], "Python objects"),

@@ -48,6 +48,8 @@ class LibraryChunks:
     def read(self, layout: Layout, chunk: tuple[int, ...]) -> np.ndarray:
         filters.require(self.label, self.pipeline)  # This may be another process by now.
         dataset = self._origin.dataset(self._path)
+        if any(now < then for now, then in zip(dataset.shape, layout.shape, strict=False)):
+            raise OSError(f"the dataset has shrunk to {dataset.shape} since it was opened")
         view = dataset.fields(self._members) if self._members else dataset
         return view[layout.region(chunk)[: dataset.ndim]]
 

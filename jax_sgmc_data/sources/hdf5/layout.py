@@ -1,5 +1,6 @@
 """How a dataset lies in its file, and what else it depends on."""
 
+import collections
 import dataclasses
 import math
 import os
@@ -126,7 +127,10 @@ def backing_files(label: str, dataset: h5py.Dataset, depth: int = 0) -> Iterator
     if dataset.file.driver == "fileobj" or depth > 16:
         raise OSError(f"{label} is virtual, and HDF5 cannot reach its sources. Pass its path.")
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(os.pathsep)
-    for name, path in sorted({(x.file_name, x.dset_name) for x in dataset.virtual_sources()}):
+    mappings = collections.defaultdict(list)
+    for mapping in dataset.virtual_sources():
+        mappings[mapping.file_name, mapping.dset_name].append(mapping)
+    for (name, path), uses in mappings.items():
         if "%b" in name + path:
             continue  # A pattern, for which the dataset ends at the first missing source.
         name, path = name.replace("%%", "%"), path.replace("%%", "%")
@@ -137,9 +141,28 @@ def backing_files(label: str, dataset: h5py.Dataset, depth: int = 0) -> Iterator
         with open_file(file.path, f"{label}: its virtual source {name}") as source:
             if not isinstance(source.get(path), h5py.Dataset):
                 raise OSError(f"{label}: its virtual source {name} has no dataset {path!r}.")
+            if not all(_covers(source[path], mapping) for mapping in uses):
+                raise OSError(
+                    f"{label}: its virtual source {name}:{path} has shape {source[path].shape}, "
+                    "which is less than is mapped. Complete it, or map only what it holds."
+                )
             yield from backing_files(label, source[path], depth + 1)
         if name != ".":
             yield file
+
+
+def _covers(source: h5py.Dataset, mapping: Any) -> bool:
+    selection = mapping.src_space
+    if selection.get_select_type() == h5py.h5s.SEL_ALL:
+        return source.size >= mapping.vspace.get_select_npoints()
+    if selection.get_select_type() != h5py.h5s.SEL_HYPERSLABS:
+        return True
+    if selection.is_regular_hyperslab():
+        _, _, count, block = selection.get_regular_hyperslab()
+        if h5py.h5s.UNLIMITED in count + block:
+            return True  # Such a mapping ends where its source does.
+    last = selection.get_select_bounds()[1]
+    return all(index < length for index, length in zip(last, source.shape, strict=False))
 
 
 def _find(label: str, role: str, name: str, places: list[str]) -> File:

@@ -77,6 +77,30 @@ def test_a_virtual_dataset_needs_its_sources(write, tmp_path):
         jsd.from_hdf5(path, "v")
 
 
+@pytest.mark.parametrize("part", [slice(None), slice(10), slice(h5py.h5s.UNLIMITED)])
+def test_a_virtual_source_must_hold_all_that_is_mapped(write, tmp_path, part):
+    write(np.arange(5), maxshape=(None,))
+    unlimited = part.stop == h5py.h5s.UNLIMITED
+    layout = h5py.VirtualLayout((10,), np.int64, maxshape=(None,))
+    source = h5py.VirtualSource("data.h5", "x", (10,), maxshape=(None,))
+    layout[part] = source[part] if part.stop else source
+    with h5py.File(path := tmp_path / "virtual.h5", "w") as file:
+        file.create_virtual_dataset("v", layout)
+    if unlimited:
+        assert len(jsd.from_hdf5(path)) == 5
+    else:
+        with pytest.raises(OSError, match=r"virtual\.h5:/v: .* has shape \(5,\)"):
+            jsd.from_hdf5(path)
+
+
+def test_an_open_dataset_that_shrinks_is_named(write):
+    with h5py.File(write(np.arange(10), maxshape=(None,)), "r+") as file:
+        data = jsd.from_hdf5(file, "x")
+        file["x"].resize((9,))
+        with pytest.raises(OSError, match=r"data\.h5:/x: .*shrunk"):
+            data.read([9])
+
+
 def test_a_glob_is_in_natural_order_and_a_list_in_its_own(make_loader, tmp_path):
     for number, rows in ((10, [4, 5]), (2, [3]), (1, [0, 1, 2]), (3, [])):
         with h5py.File(tmp_path / f"part{number}.h5", "w") as file:
