@@ -3,7 +3,13 @@
 from jax_sgmc_data import augment, estimators
 from jax_sgmc_data.combine import concatenate, zip
 from jax_sgmc_data.compat import DeviceNumpyDataLoader, HDF5Loader, NumpyDataLoader
-from jax_sgmc_data.constructors import from_arrays, from_hdf5, from_indexable, from_npy, from_huggingface
+from jax_sgmc_data.constructors import (
+    from_arrays,
+    from_hdf5,
+    from_huggingface,
+    from_indexable,
+    from_npy,
+)
 from jax_sgmc_data.dataset import Dataset
 from jax_sgmc_data.loaders.device import DeviceLoader
 from jax_sgmc_data.loaders.host import HostLoader

@@ -158,6 +158,11 @@ def test_what_would_run_jax_in_a_callback_is_refused():
         jsd.DeviceLoader(DATA.random_map_host(host_bits), 2)
 
 
+def test_a_host_map_may_reuse_its_buffer():
+    buffer = np.zeros(1)
+    assert DATA.map_host(lambda x: np.add(x, 0, out=buffer)).read([1, 2]).tolist() == [[1], [2]]
+
+
 def test_a_faulty_host_map_names_the_row():
     with pytest.raises(ValueError, match=r"float64\[4\] for row 3, but float64\[1\] for row 0"):
         DATA.map_host(lambda x: np.zeros(x + 1)).read([0, 3])

@@ -45,12 +45,12 @@ class Budget:
         """The memory for working out rows ahead of their blocks."""
         return min(_BLOCK_BYTES, self.total // 8)
 
-    def block_length(self, chains: int) -> int:
+    def block_length(self, chains: int, wanted_bytes: int = _BLOCK_BYTES) -> int:
         """The batches in a block of each of `chains` chains."""
         share = self.total // (4 if self.decodes else 1) // (_COPIES + self.prefetch) // chains
         unseen = _UNSEEN_CHAINS_WITH_CHUNKS if self.decodes else _UNSEEN_CHAINS
         room = self.total // _COPIES // unseen
-        fitting = min(_BLOCK_BYTES, share, room) // self.batch_bytes
+        fitting = min(wanted_bytes, share, room) // self.batch_bytes
         length = self.cached_batches or max(1, min(fitting, _LONGEST_BLOCK))
         self.check(chains, length)
         return length

@@ -20,15 +20,16 @@ if TYPE_CHECKING:
     from jax_sgmc_data.loaders.device import DeviceLoader
     from jax_sgmc_data.loaders.host import HostLoader
 
-# Each batch of a device block is compiled on its own, and long host blocks delay the first batch.
-_DEVICE_BYTES, _LONGEST_ON_DEVICE, _LONGEST_ON_HOST = 2**22, 16, 64
+# Each batch of a block is compiled on its own.
+_LONGEST_BLOCK = 16
+_DEVICE_BYTES, _HOST_BYTES = 2**22, 2**24
 
 
 def from_device(
     loader: "DeviceLoader", key: np.ndarray, cursor: np.ndarray, delivery: Delivery
 ) -> Iterator[list[Batches]]:
     """The blocks from `cursor` on. JAX computes the next while the loop works through one."""
-    length = max(1, min(_LONGEST_ON_DEVICE, _DEVICE_BYTES // max(1, row_bytes(loader.spec))))
+    length = max(1, min(_LONGEST_BLOCK, _DEVICE_BYTES // max(1, row_bytes(loader.spec))))
     options = {"length": length, "with_draw": delivery.with_draw}
     run = functools.partial(loader._run, apply, _gather_each, jnp.asarray(key), **options)
     after, block = run(jnp.asarray(cursor))
@@ -42,8 +43,8 @@ def from_host(
 ) -> Iterator[list[Batches]]:
     """The blocks from `cursor` on, which the loader's workers read and place."""
     reader, schedule = loader._reader, loader._schedule
-    length = reader.budget.cached_batches or min(reader.budget.block_length(1), _LONGEST_ON_HOST)
-    finish = functools.partial(_place_each, loader, delivery)
+    length = min(reader.budget.block_length(1, _HOST_BYTES), _LONGEST_BLOCK)
+    finish = functools.partial(_place, loader, delivery)
     try:
         while True:
             try:
@@ -51,11 +52,11 @@ def from_host(
             except Exception:
                 block = None
             if block is not None:
-                yield _map_each(loader, delivery, key, cursor, block)
+                yield _cut(loader, delivery, key, cursor, block)
             else:  # The batches before the faulty one are still good.
                 for start in schedule.starts(cursor, length):
                     block = reader.finished(schedule, 1, key, start, finish)
-                    yield _map_each(loader, delivery, key, start, block)
+                    yield _cut(loader, delivery, key, start, block)
             cursor = schedule.advance(cursor, length)
     finally:
         reader.forget(finish)
@@ -73,25 +74,29 @@ def _gather_each(
     return schedule.advance(cursor, length), batches
 
 
-def _place_each(loader: "HostLoader", delivery: Delivery, block: Batches) -> list[Batches]:
-    wanted = Batches(block.rows, block.draw if delivery.with_draw else None)
-    batches = each_row(jax.tree.map(operator.itemgetter(0), wanted))
+def _place(loader: "HostLoader", delivery: Delivery, block: Batches) -> Batches:
+    block = Batches(block.rows, block.draw if delivery.with_draw else None)
+    block = jax.tree.map(operator.itemgetter(0), block)
     if loader._stage is NOTHING and delivery.numpy:
-        return batches
-    with jax.enable_x64(delivery.x64):
-        return delivery.to_device(batches)
-
-
-def _map_each(
-    loader: "HostLoader", delivery: Delivery, key: Any, cursor: Any, block: list[Batches]
-) -> list[Batches]:
-    """Starts the JAX maps from the loop's own thread, whose settings can change their values."""
-    if loader._stage is NOTHING:
         return block
-    starts = loader._schedule.starts(cursor, len(block))
-    return delivery.from_device(
-        [
-            Batches(loader._mapped(key, start, rows), draw)
-            for start, (rows, draw) in zip(starts, block, strict=True)
-        ]
-    )
+    with jax.enable_x64(delivery.x64):
+        return delivery.to_device(block)
+
+
+def _cut(
+    loader: "HostLoader", delivery: Delivery, key: Any, cursor: Any, block: Batches
+) -> list[Batches]:
+    """Cuts a block into batches and maps them, under the settings of the loop's own thread."""
+    if loader._stage is NOTHING and delivery.numpy:
+        return each_row(block)
+    batches = loader._run(apply, _map_each, key, cursor, block)
+    return delivery.from_device(batches) if delivery.numpy else batches
+
+
+def _map_each(loader: "HostLoader", key: Any, cursor: Any, block: Batches) -> list[Batches]:
+    batches = each_row(block)
+    starts = loader._schedule.starts(cursor, len(batches))
+    return [
+        Batches(loader._mapped(key, start, rows), draw)
+        for start, (rows, draw) in zip(starts, batches, strict=True)
+    ]

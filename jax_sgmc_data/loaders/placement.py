@@ -35,12 +35,14 @@ class Delivery:
         return cls(None if numpy else device, numpy, with_draw, jax.config.read("jax_enable_x64"))
 
     def to_device(self, tree: PyTree) -> PyTree:
-        """Starts to move NumPy arrays to the device."""
+        """Starts to move NumPy arrays to the device, for compiled code to take."""
         device = self.device or jax.local_devices()[0]
         if _stages_in_pinned_memory(device):
             pinned = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
             there = pinned.with_memory_kind(device.default_memory().kind)
             return jax.device_put(jax.device_put(tree, pinned), there)
+        if self.device is None and device.platform == "cpu":
+            return tree  # `jit` adopts it faster than `device_put` does.
         return jax.device_put(tree, self.device)
 
     def from_device(self, tree: PyTree) -> PyTree:

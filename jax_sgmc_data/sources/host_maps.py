@@ -73,7 +73,8 @@ class HostMap(Derived):
         for i, row in enumerate(rows):
             generator = [] if words is None else [np.random.Generator(np.random.PCG64(words[i]))]
             try:
-                results.append(as_row(self._fn(*generator, row)))
+                # Copied, since the function may fill one buffer again for the next row.
+                results.append(jax.tree.map(np.array, as_row(self._fn(*generator, row))))
             except Exception as error:
                 error.add_note(f"in {self._name}, on row {indices[i]}")
                 raise

@@ -37,7 +37,7 @@ class _Item:
 
     def __call__(self, index: np.int64) -> Any:
         with _one_at_a_time:
-            # Copied, since the object may fill one buffer again for the next item.
+            # Copied under the lock, since the object may fill one buffer for every item.
             return jax.tree.map(np.array, as_row(self._obj[int(index)]))
 
 
