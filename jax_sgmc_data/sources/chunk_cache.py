@@ -66,10 +66,14 @@ class ChunkCache:
         self._entries.move_to_end(key)
         return self._entries[key][0]
 
-    def make_room(self, size: int) -> None:
-        """Drops the oldest entries until `size` more bytes fit, or none is left."""
+    def make_room(self, size: int) -> list[tuple[Any, Any]]:
+        """Drops the oldest entries until `size` more bytes fit, and returns their items."""
+        dropped = []
         while self._entries and self._held + size > self.limit:
-            self._held -= self._entries.popitem(last=False)[1][1]
+            key, (value, held) = self._entries.popitem(last=False)
+            self._held -= held
+            dropped.append((key, value))
+        return dropped
 
     def put(self, key: Hashable, value: Any, size: int) -> None:
         self.make_room(size)

@@ -5,7 +5,6 @@ A band is all the chunks that hold one range of rows. It is the unit of the cach
 
 import contextlib
 import itertools
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +24,7 @@ _BYTES_WORTH_A_THREAD = 2**17
 # What Python spends on an entry, which matters when chunks are tiny.
 _ENTRY_BYTES = 400
 
-Job: TypeAlias = tuple[int, Any, Any]
+Job: TypeAlias = tuple[int, np.ndarray, Any]
 """A band, the array to copy its rows to, and which of its rows; None means all."""
 
 
@@ -92,10 +91,10 @@ class DecodedReader:
 
     def _take_whole(self, cache: ChunkCache, indices: np.ndarray) -> np.ndarray:
         """With every band in its place in one array, a read is a single gather."""
-        entry = cache.get(self)
+        entry = cache.get((self, "whole"))
         if entry is None:
             entry = self._empty(self._length), np.zeros(self._layout.grid[self._layout.axis], bool)
-            cache.put(self, entry, self.decoded_bytes)
+            cache.put((self, "whole"), entry, self.decoded_bytes)
         array, ready = entry
         if not ready.all():
             bands = indices // self._band_rows
@@ -128,12 +127,12 @@ class DecodedReader:
         length = min(self._band_rows, self._length)
         size = length * self._layout.row_bytes + _ENTRY_BYTES
         kept, passing = jobs[: cache.limit // size], jobs[cache.limit // size :]
-        cache.make_room(len(kept) * size)
-        single = math.prod(self._layout.grid) == self._layout.grid[self._layout.axis]
-        arrays: dict[int, Any] = {
-            band: None if single else self._empty(length) for band, _, _ in kept
-        }
-        arrays |= self._decode(cache, [*((band, x, None) for band, x in arrays.items()), *passing])
+        # Filling dropped arrays again spares the page faults of new ones, and keeps memory flat.
+        dropped = cache.make_room(len(kept) * size)
+        spare = [x for (owner, band), x in dropped if owner is self and band != "whole"]
+        dropped.clear()
+        arrays = {band: spare.pop() if spare else self._empty(length) for band, _, _ in kept}
+        self._decode(cache, [*((band, array, None) for band, array in arrays.items()), *passing])
         for band, target, within in reversed(kept):
             cache.put((self, band), arrays[band], size)
             arrays[band].take(within, 0, target, "clip")
@@ -141,12 +140,8 @@ class DecodedReader:
     def _empty(self, count: int) -> np.ndarray:
         return np.empty((count, *self._layout.row_shape), self._layout.dtype)
 
-    def _decode(self, cache: ChunkCache, jobs: list[Job]) -> dict[int, np.ndarray]:
-        """Does the jobs with one chunk a thread in memory, however large a band is.
-
-        A band that is one chunk needs no copy: without a target, it is returned.
-        """
-        uncopied = {}
+    def _decode(self, cache: ChunkCache, jobs: list[Job]) -> None:
+        """Does the jobs with one chunk a thread in memory, however large a band is."""
         layout, axis = self._layout, self._layout.axis
         across = list(np.ndindex(layout.grid[:axis] + layout.grid[axis + 1 :]))
 
@@ -157,16 +152,12 @@ class DecodedReader:
             with self._naming(region):
                 values = np.moveaxis(self._chunks.read(layout, chunk), axis, 0)
             values = values if within is None else values[within]
-            if target is None:
-                uncopied[band] = np.ascontiguousarray(values, layout.dtype)
-            else:
-                _copy(target[(slice(len(values)), *region[:axis], *region[axis + 1 :])], values)
+            _copy(target[(slice(len(values)), *region[:axis], *region[axis + 1 :])], values)
 
         size = len(jobs) * len(across) * layout.chunk_bytes
         threads = min(len(jobs) * len(across), size // _BYTES_WORTH_A_THREAD, _cores())
         _for_each(decode_chunk, itertools.product(jobs, across), threads * self._chunks.parallel)
         cache.count(len(jobs) * min(self._band_rows, self._length) * layout.row_bytes, 0)
-        return uncopied
 
     @contextlib.contextmanager
     def _naming(self, region: tuple[slice, ...]) -> Iterator[None]:
