@@ -73,5 +73,4 @@ class Budget:
         spare = max(0, free // block_bytes - _COPIES)
         # Chains that run apart, in turns or on threads, each keep a read-ahead if it fits.
         waiting = min(spare, max(self.prefetch, min(spare // 32, _MOST_SEQUENCES * self.prefetch)))
-        # The allocator wastes some of the memory that decoding threads free.
-        return waiting, max(0, free - (_COPIES + waiting) * block_bytes) * 7 // 8
+        return waiting, max(0, free - (_COPIES + waiting) * block_bytes)

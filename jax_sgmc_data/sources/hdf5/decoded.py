@@ -5,6 +5,7 @@ A band is all the chunks that hold one range of rows. It is the unit of the cach
 
 import contextlib
 import itertools
+import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ from jax_sgmc_data.sources.hdf5.handles import BorrowedFile, OwnFile
 from jax_sgmc_data.sources.hdf5.layout import Layout
 
 _MOST_THREADS = 8
-_BYTES_WORTH_A_THREAD = 2**17
+_BYTES_WORTH_A_THREAD = _BYTES_WORTH_PAGES = 2**17
 # What Python spends on an entry, which matters when chunks are tiny.
 _ENTRY_BYTES = 400
 
@@ -127,11 +128,11 @@ class DecodedReader:
         length = min(self._band_rows, self._length)
         size = length * self._layout.row_bytes + _ENTRY_BYTES
         kept, passing = jobs[: cache.limit // size], jobs[cache.limit // size :]
-        # Filling dropped arrays again spares the page faults of new ones, and keeps memory flat.
+        # Filling dropped arrays again spares the page faults of new ones.
         dropped = cache.make_room(len(kept) * size)
         spare = [x for (owner, band), x in dropped if owner is self and band != "whole"]
         dropped.clear()
-        arrays = {band: spare.pop() if spare else self._empty(length) for band, _, _ in kept}
+        arrays = {band: spare.pop() if spare else self._new_band(length) for band, _, _ in kept}
         self._decode(cache, [*((band, array, None) for band, array in arrays.items()), *passing])
         for band, target, within in reversed(kept):
             cache.put((self, band), arrays[band], size)
@@ -139,6 +140,14 @@ class DecodedReader:
 
     def _empty(self, count: int) -> np.ndarray:
         return np.empty((count, *self._layout.row_shape), self._layout.dtype)
+
+    def _new_band(self, length: int) -> np.ndarray:
+        """Large bands get pages of their own. On the heaps of several threads, memory creeps up."""
+        size = length * self._layout.row_bytes
+        if size < _BYTES_WORTH_PAGES:
+            return self._empty(length)
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        return np.ndarray((length, *self._layout.row_shape), self._layout.dtype, pages)
 
     def _decode(self, cache: ChunkCache, jobs: list[Job]) -> None:
         """Does the jobs with one chunk a thread in memory, however large a band is."""
