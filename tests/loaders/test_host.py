@@ -69,7 +69,7 @@ def test_old_states_and_kept_batches_survive_many_refills():
 @pytest.mark.parametrize("compile", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_a_foreign_or_moved_state_never_serves_stale_rows(compile):
     def make(data, size=2):
-        return jsd.HostLoader(data, size, order=jsd.Sequential(), cached_batches=8)
+        return jsd.HostLoader(data, size, order=jsd.Sequential("carry"), cached_batches=8)
 
     first, device = make(np.arange(12)), jsd.DeviceLoader(np.arange(12), 2)
     state, _ = first.get_batch(first.init_state(0))
