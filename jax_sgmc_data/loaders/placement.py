@@ -38,9 +38,10 @@ class Delivery:
         """Starts to move NumPy arrays to the device, for compiled code to take."""
         device = self.device or jax.local_devices()[0]
         if _stages_in_pinned_memory(device):
-            pinned = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
-            there = pinned.with_memory_kind(device.default_memory().kind)
-            return jax.device_put(jax.device_put(tree, pinned), there)
+            # JAX versions differ in how a sharding for one device is built.
+            there = jax.device_put(np.int32(0), device).sharding
+            pinned = jax.device_put(tree, there.with_memory_kind("pinned_host"))
+            return jax.device_put(pinned, there)
         if self.device is None and device.platform == "cpu":
             return tree  # `jit` adopts it faster than `device_put` does.
         return jax.device_put(tree, self.device)
