@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from absl import logging
+
 _DEFAULT_LIMIT = 2**30
 
 # Large enough to hide the cost of a callback, small enough to stay in the CPU's caches.
@@ -50,8 +52,19 @@ class Budget:
         share = self.total // (4 if self.decodes else 1) // (_COPIES + self.prefetch) // chains
         unseen = _UNSEEN_CHAINS_WITH_CHUNKS if self.decodes else _UNSEEN_CHAINS
         room = self.total // _COPIES // unseen
-        fitting = min(wanted_bytes, share, room) // self.batch_bytes
-        length = self.cached_batches or max(1, min(fitting, _LONGEST_BLOCK))
+        bounds = {
+            f"a block aims at {wanted_bytes} bytes": wanted_bytes // self.batch_bytes,
+            f"all blocks must fit in {self.total} bytes": min(share, room) // self.batch_bytes,
+            "longer blocks gain nothing": _LONGEST_BLOCK,
+        }
+        if self.cached_batches:
+            bounds = {"cached_batches says so": self.cached_batches}
+        reason = min(bounds, key=bounds.__getitem__)
+        length = max(1, bounds[reason])
+        logging.debug(
+            "Blocks of %d batches of %d bytes for %d chain(s), because %s.",
+            *(length, self.batch_bytes, chains, reason),
+        )
         self.check(chains, length)
         return length
 

@@ -13,6 +13,7 @@ from jax_sgmc_data.loaders.loader import Loader, plan
 from jax_sgmc_data.loaders.loops import even_block
 from jax_sgmc_data.loaders.programs import Programs, apply
 from jax_sgmc_data.loaders.state import Batches, State
+from jax_sgmc_data.loaders.stats import Stats
 from jax_sgmc_data.loaders.upload import is_field, upload
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.schedule import Draw, Schedule
@@ -57,6 +58,10 @@ class DeviceLoader(Loader):
         self._rows = upload(table)
         table.close()
         self._schedule, self._digests = jax.device_put(planned)
+
+    def stats(self) -> Stats:
+        held = sum(x.nbytes for x in jax.tree.leaves(self._rows))
+        return Stats(bytes_held=held, peak_bytes_held=held)
 
     def _stored_spec(self) -> PyTree:
         row = jax.ShapeDtypeStruct((self.batch_size,), jnp.int32)

@@ -21,6 +21,7 @@ from jax_sgmc_data.loaders.loops import even_block
 from jax_sgmc_data.loaders.programs import Programs, apply
 from jax_sgmc_data.loaders.reader import Reader
 from jax_sgmc_data.loaders.state import Batches, Cache, State
+from jax_sgmc_data.loaders.stats import Stats
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.schedule import ROW_LIMIT, Draw, Schedule
 from jax_sgmc_data.orders.shuffle import Shuffle
@@ -102,6 +103,9 @@ class HostLoader(Loader):
         return self._block_spec().rows
 
     _deliver = deliveries.from_host
+
+    def stats(self) -> Stats:
+        return self._reader.stats()
 
     def close(self) -> None:
         self._reader.close()

@@ -18,6 +18,7 @@ from jax_sgmc_data.loaders.maps import map_batch, mapped_spec
 from jax_sgmc_data.loaders.placement import Delivery
 from jax_sgmc_data.loaders.programs import apply
 from jax_sgmc_data.loaders.state import Batches, Cache, MiniBatchInformation, State
+from jax_sgmc_data.loaders.stats import Stats
 from jax_sgmc_data.orders.hashing import digest
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.schedule import ROW_LIMIT, Draw, Schedule
@@ -279,6 +280,16 @@ class Loader(Frozen, abc.ABC):
         _check_state(state, "iterate")
         self._check_precision()
         return Epochs(self, state, information, progress, device)
+
+    @abc.abstractmethod
+    def stats(self) -> Stats:
+        """Blocks read, read-ahead hits, the time that loops waited, and the bytes held.
+
+        >>> loader = jsd.HostLoader(np.arange(100), batch_size=5, cached_batches=4, prefetch=0)
+        >>> state, batch = loader.get_batch(loader.init_state(0))
+        >>> loader.stats().rows_read
+        20
+        """
 
     def close(self) -> None:
         """Ends threads and closes files. They start again on the next use."""

@@ -44,6 +44,11 @@ class ReadAhead(Generic[Request]):
             return self._compute(request)
         return future.result()
 
+    def ready(self) -> list[Request]:
+        """The requests whose answers wait to be claimed."""
+        with self._changed:
+            return [request for request, future in self._futures.items() if future.done()]
+
     def drop(self, unwanted: Callable[[Request], bool]) -> None:
         """Forgets some answers."""
         with self._changed:

@@ -1,5 +1,6 @@
 """The host's half of a `HostLoader`: NumPy only, since JAX can deadlock inside a callback."""
 
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from jax_sgmc_data.loaders.budget import Budget
 from jax_sgmc_data.loaders.draws import Draws
 from jax_sgmc_data.loaders.read_ahead import ReadAhead
 from jax_sgmc_data.loaders.state import Batches
+from jax_sgmc_data.loaders.stats import Stats, Tally
 from jax_sgmc_data.orders.hashing import Domain
 from jax_sgmc_data.orders.schedule import Schedule
 from jax_sgmc_data.orders.view_keys import fold_words, row_words
@@ -28,6 +30,10 @@ class _Request(NamedTuple):
     finish: Callable[[Batches], Any] | None
     """What else to do ahead of time, when no callback waits for the block."""
 
+    @property
+    def rows(self) -> int:
+        return len(self.chains) // 20 * self.length * self.schedule.batch_size
+
 
 class Reader:
     """Reads blocks for any number of chains, and the blocks after them ahead of time."""
@@ -37,6 +43,7 @@ class Reader:
         self._ahead = ReadAhead(self._read, workers)
         self._draws = Draws(budget.draw_bytes)
         self._chunks = ChunkCache(0, table.decoded_bytes, self._warn_of_waste)
+        self._tally = Tally()
 
     def blocks(self, schedule: Schedule, length: int, request: np.ndarray) -> Batches:
         """A block for each lane of `request[..., 6]`: a key, a cursor, and whether it needs one."""
@@ -55,6 +62,13 @@ class Reader:
         """Drops the blocks that were read ahead for `finish`."""
         self._ahead.drop(lambda request: request.finish is finish)
 
+    def stats(self) -> Stats:
+        return self._tally.stats(self._held())
+
+    def _held(self, more_rows: int = 0) -> int:
+        rows = more_rows + sum(request.rows for request in self._ahead.ready())
+        return rows * row_bytes(self.spec) + self._chunks.held
+
     def _get(
         self, schedule: Schedule, length: int, chains: np.ndarray, lanes: int, finish: Any
     ) -> Any:
@@ -63,7 +77,10 @@ class Reader:
         for _ in range(min(self.budget.prefetch, waiting)):
             chains[:, 2:] = schedule.advance(chains[:, 2:], length)
             requests.append(_Request(schedule, length, chains.tobytes(), finish))
-        return self._ahead.get(requests[0], requests[1:], waiting)
+        ready, asked = requests[0] in self._ahead.ready(), time.perf_counter()
+        block = self._ahead.get(requests[0], requests[1:], waiting)
+        self._tally.served(ready, time.perf_counter() - asked)
+        return block
 
     def _read(self, request: _Request) -> Any:
         chains = np.frombuffer(request.chains, np.uint32).reshape(-1, 5)
@@ -75,6 +92,7 @@ class Reader:
             seeds = Seeds(words.reshape(-1, 2), 0, fold_words)
         with self._chunks.lent():
             rows = self.table.read_as(draw.row.ravel().astype(np.int64), self.spec, seeds)
+        self._tally.read(request.rows, self._held(request.rows))
         rows = jax.tree.map(lambda x: x.reshape(*draw.row.shape, *x.shape[1:]), rows)
         block = Batches(rows, draw._replace(row=draw.row.astype(np.int32)))
         return block if request.finish is None else request.finish(block)

@@ -56,6 +56,11 @@ class ChunkCache:
             on_waste(self._decoded / self._used)
 
     @property
+    def held(self) -> int:
+        """The bytes in the cache."""
+        return self._held
+
+    @property
     def holds_everything(self) -> bool:
         return 0 < self._total <= self.limit
 
