@@ -11,6 +11,9 @@ import h5py
 
 from jax_sgmc_data.sources.files import File
 
+# Where a superblock of version 3 keeps its status, and the bit for a SWMR writer.
+_STATUS_OFFSET, _SWMR_WRITER = 11, 0b100
+
 
 def expand(paths: Any) -> list[Any]:
     """The files or open groups that `paths` stands for. Only a list or tuple sets their order."""
@@ -46,7 +49,11 @@ def open_file(path: str, name: str) -> h5py.File:
         return h5py.File(path, "r")
     except OSError as error:
         with contextlib.suppress(OSError):
-            return h5py.File(path, "r", swmr=True)
+            file = h5py.File(path, "r", swmr=True)
+            # HDF5 spares a SWMR reader the check of the file's length, and reads the rest as zeros.
+            if "truncated" not in str(error) or _has_swmr_writer(file):
+                return file
+            file.close()
         if not h5py.is_hdf5(path):
             raise OSError(
                 f"{name} is not an HDF5 file. If it is from MATLAB, save it with -v7.3; if it is "
@@ -55,6 +62,13 @@ def open_file(path: str, name: str) -> h5py.File:
         raise OSError(
             f"{name} cannot be opened: {error}. It is damaged, or a writer still has it open."
         ) from error
+
+
+def _has_swmr_writer(file: h5py.File) -> bool:
+    """Reads the mark that such a writer leaves in the superblock, which h5py does not show."""
+    with open(file.filename, "rb") as stream:
+        stream.seek(file.userblock_size + _STATUS_OFFSET)
+        return bool(stream.read(1)[0] & _SWMR_WRITER)
 
 
 class OwnFile:

@@ -121,3 +121,13 @@ def test_a_value_that_does_not_fit_names_its_file(make_loader, write):
     for paths in (path, [path, path]):
         with pytest.raises(ValueError, match=r"data\.h5:/x holds 5000000000"):
             make_loader(jsd.from_hdf5(paths), 1)
+
+
+@pytest.mark.parametrize("userblock_size", [0, 512])
+def test_a_truncated_file_of_the_newest_format_does_not_pass_for_one_being_written(
+    write, userblock_size
+):
+    path = write(np.ones(10_000), {"libver": "latest", "userblock_size": userblock_size})
+    os.truncate(path, 20_000)
+    with pytest.raises(OSError, match=r"data\.h5 cannot be opened: .*truncated"):
+        jsd.from_hdf5(path)
