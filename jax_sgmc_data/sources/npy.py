@@ -1,6 +1,7 @@
 """NumPy's own files, through memory maps."""
 
 import dataclasses
+import logging
 import math
 import os
 import struct
@@ -14,6 +15,18 @@ from jax_sgmc_data.sources.arrays import ArrayColumn, take_rows
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.fields import PyTree, native, unsupported
 from jax_sgmc_data.sources.files import File
+
+# Follows absl's verbosity. `absl.logging` itself defines global flags when it is imported.
+_log = logging.getLogger("absl.jax_sgmc_data")
+
+
+@dataclasses.dataclass(frozen=True)
+class Refused:
+    """An array that cannot be a field. `problem` ends a sentence that `name` begins."""
+
+    name: str
+    problem: str
+    advice: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,17 +66,23 @@ class MappedColumn(Column):
 
 def npy_table(paths: PyTree) -> Columns:
     """The table of a pytree of `.npy` and `.npz` paths."""
-    return Columns(jax.tree.map(_open, paths))
+    tree = jax.tree.map(npy_contents, paths)
+    for found in jax.tree.leaves(tree):
+        if isinstance(found, Refused):
+            raise ValueError(f"{found.name} {found.problem}. {found.advice}")
+    return Columns(tree)
 
 
-def _open(path: Any) -> PyTree:
+def npy_contents(path: Any) -> PyTree:
+    """A column or a `Refused` for each array in a file, in dicts if they have names."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"from_npy takes paths, not {type(path).__name__}. See from_arrays.")
     file = File(path)
     with open(file.path, "rb") as stream:
         if stream.read(2) != b"PK":
             stream.seek(0)
-            return _columns(file.name, _header(file.name, file, stream, 0, file.size))
+            stored = _header(file.name, file, stream, 0, file.size)
+            return stored if isinstance(stored, Refused) else _mapped(file.name, stored)
         try:
             with zipfile.ZipFile(stream) as archive:
                 return {
@@ -83,13 +102,18 @@ def _member(
     start = entry.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
     with archive.open(entry) as member:
         stored = _header(name, file, member, start, entry.file_size)
+        if isinstance(stored, Refused):
+            return stored
         if entry.compress_type == zipfile.ZIP_STORED:
-            return _columns(name, stored)
+            return _mapped(name, stored)
+        _log.debug("%s is read into memory: it is compressed as a whole", name)
         member.seek(0)
         return _columns(name, stored, loaded=np.lib.format.read_array(member))
 
 
-def _header(name: str, file: File, stream: IO[bytes], start: int, size: int) -> StoredArray:
+def _header(
+    name: str, file: File, stream: IO[bytes], start: int, size: int
+) -> StoredArray | Refused:
     npy = np.lib.format
     try:
         first = npy.read_magic(stream) == (1, 0)
@@ -99,13 +123,18 @@ def _header(name: str, file: File, stream: IO[bytes], start: int, size: int) -> 
     except ValueError as error:
         raise ValueError(f"{name} is not an array that np.save wrote: {error}") from error
     if not shape:
-        raise ValueError(f"{name} is a scalar, but a field needs one entry a row. Leave it out.")
+        return Refused(name, "is a scalar, but a field needs one entry a row", "Leave it out.")
     if dtype.hasobject:
-        raise ValueError(f"{name} holds pickled objects. Save it as an array of numbers.")
+        return Refused(name, "holds pickled objects", "Save it as an array of numbers.")
     needed = stream.tell() + math.prod(shape) * dtype.itemsize
     if size < needed:
         raise ValueError(f"{name} is truncated: it has {size} of {needed} bytes. Save it again.")
     return StoredArray(file, start + stream.tell(), shape, dtype, "F" if fortran else "C")
+
+
+def _mapped(name: str, stored: StoredArray) -> PyTree:
+    _log.debug("%s is read by memory map: it is not compressed", name)
+    return _columns(name, stored)
 
 
 def _columns(
@@ -123,8 +152,10 @@ def _columns(
             for member in array.dtype.names
         }
     if kind := unsupported(array.dtype):
-        raise ValueError(
-            f"{name} holds {kind}, which JAX cannot. Pick the fields that you need from "
-            "np.load(path, mmap_mode='r') and pass them to from_arrays."
+        return Refused(
+            name,
+            f"holds {kind}, which JAX cannot",
+            "Pick the fields that you need from np.load(path, mmap_mode='r') and pass them to "
+            "from_arrays.",
         )
     return MappedColumn(name, stored, members) if loaded is None else ArrayColumn(name, loaded)

@@ -1,3 +1,4 @@
+import logging
 import os
 import pickle
 import tracemalloc
@@ -63,3 +64,13 @@ def test_missing_foreign_and_truncated_files(tmp_path):
         data.read(ROWS)
     with pytest.raises(ValueError, match=r"x\.npy is truncated"):
         jsd.from_npy(path)
+
+
+@pytest.mark.parametrize(
+    ("save", "way"), [(np.savez, "by memory map"), (np.savez_compressed, "into memory")]
+)
+def test_the_debug_log_says_how_an_array_is_read(tmp_path, caplog, save, way):
+    save(tmp_path / "data.npz", x=X)
+    with caplog.at_level(logging.DEBUG, "absl"):
+        jsd.from_npy(tmp_path / "data.npz")
+    assert f"data.npz:x is read {way}: it is" in caplog.text

@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import math
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import h5py
@@ -72,6 +72,23 @@ class Catalog:
             raise ValueError(f"{faults[0]}. {self._advice(entries)}")
         return tree
 
+    def entries(self, name: str = ".") -> dict[str, Entry]:
+        """All that is at or under `name`, loadable or not, by the names that `select` takes."""
+        return {self.name(e): e for e in self._everything(_join(self._base, name)).values()}
+
+    def largest_table(self, entries: Iterable[Entry]) -> list[Entry]:
+        """The loadable entries of one length that hold the most values together."""
+        tables = collections.defaultdict(list)
+        for entry in entries:
+            if not entry.problem:
+                tables[self.length(entry)].append(entry)
+        return max(tables.values(), key=lambda t: sum(math.prod(e.shape) for e in t), default=[])
+
+    def name(self, entry: Entry) -> str:
+        """The entry's path from the group, or from the root if it lies outside the group."""
+        name = posixpath.relpath(entry.full_path, self._base)
+        return entry.full_path if name.startswith("..") else name
+
     def label(self, entry: Entry) -> str:
         return f"{self._file_name}:{entry.full_path}"
 
@@ -129,7 +146,9 @@ class Catalog:
 
     def _walk(self, path: str, ancestors: tuple[Any, ...]) -> Iterator[Entry]:
         node = self._get(path)
-        if node is None:
+        if node is None and isinstance(self._link(path), h5py.HardLink):
+            yield Entry(path, problem="cannot be opened, so the file is damaged")
+        elif node is None:
             yield Entry(path, problem=f"is a broken link ({self._link(path)!r})")
         elif ancestors and conventions.is_bookkeeping(path, node):
             return
@@ -177,23 +196,17 @@ class Catalog:
 
     def _advice(self, entries: list[Entry]) -> str:
         """Lists the entries, and names the largest table among them."""
-        tables = collections.defaultdict(list)
         lines = []
         for entry in entries:
-            name = posixpath.relpath(entry.full_path, self._base)
-            name = entry.full_path if name.startswith("..") else name
             note = f"  ({entry.problem})" if entry.problem else ""
             form = "" if entry.dtype is None else f" {entry.shape} {entry.dtype}"
-            lines.append(f"\n  {name}:{form}{note}")
-            if not entry.problem:
-                tables[self.length(entry)].append((name, math.prod(entry.shape)))
+            lines.append(f"\n  {self.name(entry)}:{form}{note}")
         listing = "".join(lines[:_MOST_LISTED])
         if len(lines) > _MOST_LISTED:
             listing += f"\n  and {len(lines) - _MOST_LISTED} more"
         advice = "Choose other datasets with fields=."
-        if tables:
-            largest = max(tables.values(), key=lambda table: sum(size for _, size in table))
-            advice = f"Load those that form a table with fields={[name for name, _ in largest]}."
+        if largest := self.largest_table(entries):
+            advice = f"Load those that form a table with fields={list(map(self.name, largest))}."
         if self._axis == 0 and any(e.dataset and conventions.is_matlab(e.dataset) for e in entries):
             advice += " MATLAB reverses the axes, so you may need axis=-1."
         return f"{advice} Found:{listing}"

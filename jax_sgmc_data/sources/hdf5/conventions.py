@@ -10,6 +10,9 @@ import numpy as np
 _PACKING = ("scale_factor", "add_offset", "_Unsigned")
 _MISSING = ("_FillValue", "missing_value", "valid_min", "valid_max", "valid_range")
 
+ENCODING = _PACKING + _MISSING
+"""The attributes that say what the stored numbers stand for."""
+
 
 def _text(node: Any, attribute: str) -> str:
     value = node.attrs.get(attribute, "")
@@ -59,9 +62,7 @@ def _element_type(stored: Any) -> Any:
 
 def warn_of_encoding(label: str, dataset: h5py.Dataset) -> None:
     """Warns if netCDF attributes say that the stored numbers are not the values."""
-    found = {
-        name: np.ravel(dataset.attrs[name]) for name in _PACKING + _MISSING if name in dataset.attrs
-    }
+    found = {name: np.ravel(dataset.attrs[name]) for name in ENCODING if name in dataset.attrs}
     # NaN marks a missing value by itself.
     found = {name: x for name, x in found.items() if x.dtype.kind != "f" or not np.isnan(x).all()}
     if found:

@@ -21,6 +21,13 @@ class Filter(NamedTuple):
     values: tuple[int, ...]
     name: str
 
+    @property
+    def title(self) -> str:
+        """The short name by which people know it."""
+        if self.code == h5z.FILTER_DEFLATE:
+            return "gzip"
+        return _NAMES.get(self.code) or self.name.partition(";")[0] or f"number {self.code}"
+
 
 def filters_of(dataset: h5py.Dataset) -> tuple[Filter, ...]:
     """The dataset's filters, in the order in which they were applied."""
