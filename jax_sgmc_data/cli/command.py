@@ -1,0 +1,79 @@
+"""What a command consists of, and the flags that several commands take."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+
+from absl import flags
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """One thing that the program does.
+
+    Attributes:
+        operands: The paths that it takes, as its help shows them. Each word stands for one or more.
+        summary: One line for the list of commands.
+        details: The rest of its help.
+        define_flags: Adds the flags that not all commands have.
+        run: Does the work, and returns the report that `--json` prints.
+        render: The report as paragraphs for people.
+    """
+
+    operands: str
+    summary: str
+    details: str
+    define_flags: Callable[[flags.FlagValues], None]
+    run: Callable[[list[str], flags.FlagValues], dict[str, Any]]
+    render: Callable[[dict[str, Any]], list[str]]
+
+
+class _SizeParser(flags.ArgumentParser):
+    def parse(self, argument: str) -> int:
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg]i?|)b?", argument.lower())
+        size = int(float(match[1]) * _UNITS[match[2]]) if match else 0
+        if size < 1:
+            raise ValueError("expected a size such as 500MB, 2GiB or a number of bytes")
+        return size
+
+
+def define_file_flags(values: flags.FlagValues) -> None:
+    """The arguments of `from_hdf5`."""
+    flags.DEFINE_list(
+        "fields",
+        None,
+        "The fields to use, as in x,meta/y. By default, the largest set that forms a table.",
+        flag_values=values,
+    )
+    flags.DEFINE_string("group", "/", "The HDF5 group from which names start.", flag_values=values)
+    flags.DEFINE_integer(
+        "axis", 0, "The HDF5 axis that counts the rows; -1 for MATLAB.", flag_values=values
+    )
+
+
+def define_loader_flags(values: flags.FlagValues) -> None:
+    """The arguments of a loader on which advice depends."""
+    flags.DEFINE_integer(
+        "batch_size",
+        None,
+        "The rows in a batch. By default 32, or all if there are fewer.",
+        lower_bound=1,
+        flag_values=values,
+    )
+    flags.DEFINE(
+        _SizeParser(),
+        "memory_limit",
+        None,
+        "The memory that a loader may take, as in 500MB or 2GiB. By default about 1GiB.",
+        flag_values=values,
+    )
+
+
+def define_output_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_bool("json", False, "Print the report as one JSON object.", flag_values=values)
+    flags.DEFINE_bool(
+        "verbose", False, "Log how the rows are read, and why, on stderr.", flag_values=values
+    )

@@ -1,0 +1,63 @@
+"""Lays out tables, sizes and errors for a terminal."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+WIDTH = 88
+
+
+def columns(rows: Sequence[Sequence[str]], numbers_from: int | None = None) -> str:
+    """An indented table. The columns from `numbers_from` on are aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    split = len(widths) if numbers_from is None else numbers_from
+
+    def line(row: Sequence[str]) -> str:
+        cells = (f"{x:{'<' if i < split else '>'}{widths[i]}}" for i, x in enumerate(row))
+        return f"  {'  '.join(cells)}".rstrip()
+
+    return "\n".join(map(line, rows))
+
+
+def size(count: float) -> str:
+    """A number of bytes in the unit that suits it.
+
+    >>> size(999), size(1536), size(3 * 2**30)
+    ('999 B', '1.5 KiB', '3.0 GiB')
+    """
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if count >= 2**power:
+            return f"{count / 2**power:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def rate(value: float) -> str:
+    """A measured rate, to three digits.
+
+    >>> rate(1_234_567.8), rate(0.51234)
+    ('1,230,000', '0.512')
+    """
+    return f"{float(f'{value:.3g}'):,.15g}"
+
+
+def files(paths: Sequence[str]) -> str:
+    return paths[0] if len(paths) == 1 else f"{len(paths)} files, {paths[0]} to {paths[-1]}"
+
+
+def left_out(report: dict[str, Any]) -> str:
+    """The paragraph on what a command did not use, if anything."""
+    rows = [[item["name"], item["reason"]] for item in report["left_out"]]
+    return f"Left out:\n{columns(rows)}" if rows else ""
+
+
+def advice(report: dict[str, Any]) -> list[str]:
+    """The paragraphs that end a report. The code is not indented, so that it can be pasted."""
+    notes = (textwrap.fill(note, WIDTH, break_on_hyphens=False) for note in report["notes"])
+    return [*notes, report["code"]]
+
+
+def explain(error: BaseException) -> str:
+    """An error's message. Those that the library does not raise also need their type."""
+    if isinstance(error, OSError | ValueError | TypeError | ImportError) and str(error):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
