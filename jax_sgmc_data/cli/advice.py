@@ -40,8 +40,8 @@ def advise(found: Survey, batch_size: int | None, memory_limit: int | None) -> A
         x64=bool(overflow) or jax.dtypes.canonicalize_dtype(np.int64) == np.int64,
     )
     with jax.enable_x64(setting.x64), setting.loader(table) as loader:
-        budget = loader._reader.budget
-    room = budget.divide(1, budget.block_length(1))[1]
+        budget = loader._budget
+    room = budget.divide(chains=1, length=budget.block_length(1), devices=1)[1]
     decoded = f"The chunks take {text.size(table.decoded_bytes)} when decoded"
     limit = f"a memory limit of {text.size(budget.total)}"
     long_bands = [band for band in found.bands if band.rows > _FEW_ROWS]

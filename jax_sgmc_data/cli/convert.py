@@ -30,7 +30,7 @@ def _run(paths: list[str], values: flags.FlagValues) -> dict[str, Any]:
         with replacing(dest) as file:
             attributes = rewrite(found, file)
             _check_name(name, dest, values.overwrite)  # It may have appeared in the meantime.
-    except OSError as error:
+    except (OSError, RuntimeError) as error:
         raise OSError(f"{name} was not written: {error}") from error
     finally:
         table.close()

@@ -25,6 +25,8 @@ def rewrite(found: Survey, file: IO[bytes]) -> dict[str, str]:
     HDF5 only lays it out. The rows are written as plain bytes, since h5py cannot be relied on to
     close a file after a full disk or an interrupt.
     """
+    # A limit on the size of files has to show here, for the same reason.
+    file.truncate(len(found.loadable()) * row_bytes(found.loadable().spec))
     # The oldest format has no room for large attributes.
     options = {"libver": ("v108", "latest"), "alignment_interval": CACHE_LINE}
     with h5py.File(file.name, "w", **options) as target:

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax_sgmc_data.cli.setting import Setting
 from jax_sgmc_data.cli.text import explain
 from jax_sgmc_data.cli.verbosity import debug_logging
+from jax_sgmc_data.orders.block_shuffle import BlockShuffle
 from jax_sgmc_data.sources.source import Table
 
 _OUT_OF_TIME = 124
@@ -40,7 +41,7 @@ def run_trials(
         figures = dict(_UNMEASURED)
         # In a session of its own, it leaves Ctrl-C to this process.
         with subprocess.Popen(
-            [sys.executable, "-c", _START],
+            [sys.executable, "-P", "-c", _START],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
@@ -126,7 +127,11 @@ def _measure(table: Table, setting: Setting, seconds: float) -> Iterator[dict[st
         block = 1 if setting.on_device else state.cache.length
         state, _ = jax.block_until_ready(draw(loader, state, 2 * block))
         start, steps, done, elapsed = time.perf_counter(), block, 0, 0.0
-        while elapsed < seconds:
+        # A window is decoded when it is entered, so a timing within one would flatter the order.
+        order, fewest = setting.order, 0
+        if isinstance(order, BlockShuffle):
+            fewest = 2 * order.block_size * order.window // setting.batch_size
+        while elapsed < (3 * seconds if done < fewest else seconds):
             state, _ = jax.block_until_ready(draw(loader, state, steps))
             done, elapsed = done + steps, time.perf_counter() - start
             yield {
