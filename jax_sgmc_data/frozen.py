@@ -25,6 +25,12 @@ class Frozen:
             )
         vars(self)[name] = value
 
+    def _with(self, **changes: Any) -> Self:
+        """A copy in which some attributes differ."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        return copy
+
     def _flatten(self) -> tuple[list[Any], Any]:
         static = dict(vars(self))
         children = [static.pop(name) for name in self._dynamic]

@@ -25,18 +25,27 @@ class Budget:
     """Sizes blocks and read-ahead.
 
     Attributes:
-        batch_bytes: What one batch of one chain takes, with its bookkeeping.
+        row_bytes: What one row takes, with its bookkeeping.
+        width: The rows of each batch that this process reads.
         cached_batches: The block length that the user asked for.
         prefetch: The most blocks to read ahead.
         memory_limit: The user's limit. Without one, a default guides the sizes but refuses nothing.
         decodes: Whether the source has chunks to decode, which then get most of the memory.
     """
 
-    batch_bytes: int
+    row_bytes: int
+    width: int
     cached_batches: int | None
     prefetch: int
     memory_limit: int | None
     decodes: bool
+
+    def of_width(self, width: int) -> "Budget":
+        return self if width == self.width else dataclasses.replace(self, width=width)
+
+    @property
+    def batch_bytes(self) -> int:
+        return self.row_bytes * self.width
 
     @property
     def total(self) -> int:
@@ -80,10 +89,14 @@ class Budget:
                 f"memory_limit is {self.memory_limit}. Raise it, or use {remedy}."
             )
 
-    def divide(self, chains: int, length: int) -> tuple[int, int]:
-        """How many blocks of all chains may wait unclaimed, and the bytes left for chunks."""
+    def divide(self, chains: int, length: int, devices: int) -> tuple[int, int]:
+        """How many blocks of all chains may wait unclaimed, and the bytes left for chunks.
+
+        Each of `devices` devices asks for blocks of its own.
+        """
         block_bytes, free = chains * length * self.batch_bytes, self.total - self.draw_bytes
-        spare = max(0, free // block_bytes - _COPIES)
+        spare = max(0, free // block_bytes - _COPIES * devices)
         # Chains that run apart, in turns or on threads, each keep a read-ahead if it fits.
-        waiting = min(spare, max(self.prefetch, min(spare // 32, _MOST_SEQUENCES * self.prefetch)))
-        return waiting, max(0, free - (_COPIES + waiting) * block_bytes)
+        apart = min(spare // 32, _MOST_SEQUENCES * self.prefetch)
+        waiting = min(spare, max(devices * self.prefetch, apart))
+        return waiting, max(0, free - (_COPIES * devices + waiting) * block_bytes)

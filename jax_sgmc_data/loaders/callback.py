@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from absl import logging
 
 from jax_sgmc_data.loaders import interrupts
+from jax_sgmc_data.loaders.manual import manual_axes, vary_like
 from jax_sgmc_data.sources.fields import PyTree
 
 try:
@@ -39,11 +41,26 @@ def any_lane(predicate: jax.Array, on_lanes: Callable[[int], None], lanes: int =
 def call_host(fn: Callable[[np.ndarray], PyTree], spec: PyTree, request: jax.Array) -> PyTree:
     """`fn(request)`, which must be pure. Under `vmap` both gain the lanes as leading axes."""
     interrupts.watch()
+    alone = not manual_axes()
+
+    def checked(request: np.ndarray) -> PyTree:
+        interrupts.check()
+        try:
+            return fn(request)
+        except Exception as error:
+            if not alone:  # The error reaches the caller only if no other device waits for this.
+                logging.error("A read failed on one device: %r", error)
+            raise
+
+    return bare_call(checked, spec, request)
+
+
+def bare_call(fn: Callable[[np.ndarray], PyTree], spec: PyTree, request: jax.Array) -> PyTree:
+    """`call_host`, without any care for errors and Ctrl-C."""
     fields, structure = jax.tree.flatten(spec)
     wire = [_wire_spec(field) for field in fields]
 
     def answer(request: Any) -> list[np.ndarray]:
-        interrupts.check()
         request = np.asarray(request)
         return [
             np.ascontiguousarray(x).view(sent.dtype).reshape(*request.shape[:-1], *sent.shape)
@@ -59,7 +76,8 @@ def call_host(fn: Callable[[np.ndarray], PyTree], spec: PyTree, request: jax.Arr
         received = buffer_callback(answer_in_place, wire, vmap_method="broadcast_all")(request)
     else:
         received = jax.pure_callback(answer, wire, request, vmap_method="broadcast_all")
-    return jax.tree.unflatten(structure, map(_from_wire, received, fields))
+    # JAX takes a callback's result to be the same on all devices.
+    return vary_like(jax.tree.unflatten(structure, map(_from_wire, received, fields)), request)
 
 
 def _wire_spec(field: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_sgmc_data.loaders.sharding import to_host
 from jax_sgmc_data.orders import words
 from jax_sgmc_data.orders.schedule import Schedule
 from jax_sgmc_data.sources.replacing import replacing
@@ -23,12 +24,13 @@ def encode(schedule: Schedule, digests: Any, key: Any, cursor: Any) -> dict[str,
     order, dataset = np.asarray(digests).tolist()
     return {
         _VERSION_ENTRY: VERSION,
-        "key": np.asarray(key).tolist(),
-        "cursor": np.asarray(cursor).tolist(),
+        "key": to_host(key).tolist(),
+        "cursor": to_host(cursor).tolist(),
         "row_count": schedule.row_count,
         "batch_size": schedule.batch_size,
         "order": order,
         "dataset": dataset,
+        **({"parts": schedule.parts} if schedule.parts > 1 else {}),
     }
 
 
@@ -57,6 +59,7 @@ def decode(
         entry: int(_entry(name, checkpoint, entry))
         for entry in ("row_count", "batch_size", "order", "dataset")
     }
+    saved["parts"] = int(_entry(name, checkpoint, "parts")) if "parts" in checkpoint else 1
     if check:
         _compare(name, saved, schedule, digests)
         if cursor[..., 2].max() >= schedule.epoch_length:
@@ -111,8 +114,13 @@ def _compare(name: str, saved: dict[str, int], schedule: Schedule, digests: Any)
         differences.append(f"{saved['row_count']} rows, not {schedule.row_count}")
     elif saved["dataset"] != dataset:
         differences.append("a dataset with other views")
+    if saved["parts"] != schedule.parts:
+        differences.append(
+            f"its rows in {saved['parts']} part(s), not {schedule.parts}, which split_rows and "
+            "the number of devices decide"
+        )
     if saved["order"] != order:
-        differences.append(f"another order than {schedule.order!r}")
+        differences.append(f"another order than {schedule}")
     elif saved["batch_size"] != schedule.batch_size and not schedule.order._any_batch_size:
         differences.append(
             f"batch_size {saved['batch_size']}, not {schedule.batch_size}, which decides the rows "

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_sgmc_data.loaders.placement import Delivery
@@ -19,6 +18,7 @@ from jax_sgmc_data.sources.stages import NOTHING
 if TYPE_CHECKING:
     from jax_sgmc_data.loaders.device import DeviceLoader
     from jax_sgmc_data.loaders.host import HostLoader
+    from jax_sgmc_data.loaders.loader import Loader
 
 # Each batch of a block is compiled on its own.
 _LONGEST_BLOCK = 16
@@ -29,10 +29,13 @@ def from_device(
     loader: "DeviceLoader", key: np.ndarray, cursor: np.ndarray, delivery: Delivery
 ) -> Iterator[list[Batches]]:
     """The blocks from `cursor` on. JAX computes the next while the loop works through one."""
-    length = max(1, min(_LONGEST_BLOCK, _DEVICE_BYTES // max(1, row_bytes(loader.spec))))
+    fitting = _DEVICE_BYTES * loader._layout.count // max(1, row_bytes(loader.spec))
+    length = max(1, min(_LONGEST_BLOCK, fitting, loader._schedule.most_steps))
     options = {"length": length, "with_draw": delivery.with_draw}
-    run = functools.partial(loader._run, apply, _gather_each, jnp.asarray(key), **options)
-    after, block = run(jnp.asarray(cursor))
+    key, cursor = loader._layout.replicate((key, cursor))
+    gather = _fetch_each if loader._layout.mesh else _gather_each
+    run = functools.partial(loader._run, apply, gather, key, **options)
+    after, block = run(cursor)
     while True:
         ready, (after, block) = delivery.from_device(block), run(after)
         yield ready
@@ -43,8 +46,13 @@ def from_host(
 ) -> Iterator[list[Batches]]:
     """The blocks from `cursor` on, which the loader's workers read and place."""
     reader, schedule = loader._reader, loader._schedule
-    length = min(reader.budget.block_length(1, _HOST_BYTES), _LONGEST_BLOCK)
-    finish = functools.partial(_place, loader, delivery)
+    length = min(loader._longest_block(1, wanted_bytes=_HOST_BYTES), _LONGEST_BLOCK)
+    options = {"length": length, "with_draw": delivery.with_draw}
+    while loader._layout.mesh:  # Through compiled code, where the devices fail together.
+        fetched = loader._run(apply, _fetch_each, key, cursor, **options)
+        yield delivery.from_device(jax.block_until_ready(fetched)[1])
+        cursor = schedule.advance(cursor, length)
+    cursor, finish = np.asarray(loader._aimed(cursor)), functools.partial(_place, loader, delivery)
     try:
         while True:
             try:
@@ -62,11 +70,19 @@ def from_host(
         reader.forget(finish)
 
 
+def _fetch_each(
+    loader: "Loader", key: jax.Array, cursor: jax.Array, *, length: int, with_draw: bool
+) -> tuple[jax.Array, list[Batches]]:
+    rows, draws = loader._block(loader._schedule, key, cursor, length)
+    batches = _map_each(loader, key, cursor, Batches(rows, draws if with_draw else None))
+    return loader._schedule.advance(cursor, length), loader._layout.place(batches, 0)
+
+
 def _gather_each(
     loader: "DeviceLoader", key: jax.Array, cursor: jax.Array, *, length: int, with_draw: bool
 ) -> tuple[jax.Array, list[Batches]]:
     schedule = loader._schedule
-    draws, batches = loader._settle(schedule.block(key, cursor, length)), []
+    draws, batches = loader._settle(schedule.block(key, loader._aimed(cursor), length)), []
     for i, start in enumerate(schedule.starts(cursor, length)):
         draw: Any = jax.tree.map(operator.itemgetter(i), draws)
         rows = loader._mapped(key, start, loader._take(draw.row))
@@ -93,7 +109,7 @@ def _cut(
     return delivery.from_device(batches) if delivery.numpy else batches
 
 
-def _map_each(loader: "HostLoader", key: Any, cursor: Any, block: Batches) -> list[Batches]:
+def _map_each(loader: "Loader", key: Any, cursor: Any, block: Batches) -> list[Batches]:
     batches = each_row(block)
     starts = loader._schedule.starts(cursor, len(batches))
     return [

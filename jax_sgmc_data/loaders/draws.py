@@ -25,7 +25,8 @@ class Draws:
     def get(self, schedule: Schedule, length: int, chains: np.ndarray) -> Draw:
         """The block of each of `chains`, which holds a key and a cursor for each."""
         keys, cursors = chains[:, :2], chains[:, 2:]
-        count = min(_MOST_BLOCKS, self._rows // (len(chains) * length * schedule.batch_size))
+        fitting = self._rows // (len(chains) * length * schedule.width)
+        count = min(_MOST_BLOCKS, fitting, schedule.most_steps // length)
         if count < 2:
             return schedule.block(keys, cursors, length)
         wanted = (schedule, length, chains.tobytes())

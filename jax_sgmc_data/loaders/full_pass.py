@@ -1,5 +1,6 @@
 """A function of every row: `map_all` and `sum_all`."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -19,46 +20,72 @@ if TYPE_CHECKING:
 
 def map_all(fn: Callable[..., Any], loader: "Loader", args: tuple[Any, ...]) -> PyTree:
     """The body of `Loader.map_all`."""
-    per_row = jax.vmap(lambda row: fn(row, *args))
-    _, results = _scan_rows(
-        loader, lambda _, batch, __: (None, per_row(map_rows(loader._stage, batch.rows))), None
+    rows, count = _Pass(loader, fn, args), loader.observation_count
+    _, (results, draw) = rows.scan(lambda _, batch: (None, (rows.terms(batch), batch.draw)), None)
+    results = loader._layout.place(results)
+    if loader._first is None and loader._schedule.parts == 1:
+        return jax.tree.map(lambda y: lax.collapse(y, 0, 2)[:count], results)
+    places = loader._layout.place(jnp.where(draw.mask, draw.row, count))
+    return jax.tree.map(
+        lambda y: jnp.zeros((count, *y.shape[2:]), y.dtype).at[places].set(y, mode="drop"), results
     )
-    return jax.tree.map(lambda y: lax.collapse(y, 0, 2)[: loader.observation_count], results)
 
 
 def sum_all(fn: Callable[..., Any], loader: "Loader", args: tuple[Any, ...]) -> PyTree:
     """The body of `Loader.sum_all`: a running sum for each slot of the batch, then their sum."""
-    per_row = jax.vmap(lambda row: fn(row, *args))
-    shapes, structure = jax.tree.flatten(jax.eval_shape(per_row, loader.spec))
-    zeros = [jnp.zeros(shape.shape, _sum_dtype(shape.dtype)) for shape in shapes]
+    rows = _Pass(loader, fn, args)
 
-    def add_batch(sums: list[Any], batch: Batches, _: None) -> tuple[list[Any], None]:
-        terms = jax.tree.leaves(per_row(map_rows(loader._stage, batch.rows)))
-        terms = [
-            jax.vmap(jnp.where, (0, 0, None))(batch.draw.mask, y, y.dtype.type(0)) for y in terms
-        ]
+    def real_terms(batch: Batches) -> PyTree:
+        return jax.tree.map(
+            lambda y: jnp.where(
+                jnp.expand_dims(batch.draw.mask, range(1, y.ndim)), y, y.dtype.type(0)
+            ),
+            rows.terms(batch),
+        )
+
+    def add_batch(sums: list[Any], batch: Batches) -> tuple[list[Any], None]:
+        terms = jax.tree.leaves(real_terms(batch))
         return [_add(pair, term) for pair, term in zip(sums, terms, strict=True)], None
 
-    sums, _ = _scan_rows(loader, add_batch, [(zero, zero) for zero in zeros])
-    return jax.tree.unflatten(structure, [_total(*pair) for pair in sums])
+    shapes, structure = jax.tree.flatten(jax.eval_shape(lambda: real_terms(rows.first_batch())))
+    zeros = [jnp.zeros_like(shape, _sum_dtype(shape.dtype)) for shape in shapes]
+    sums, _ = rows.scan(add_batch, [(zero, zero) for zero in zeros])
+    return jax.tree.unflatten(structure, [_total(*pair) for pair in loader._layout.place(sums)])
 
 
-def _scan_rows(loader: "Loader", body: Any, carry: PyTree) -> tuple[PyTree, PyTree]:
-    refuse_random("a full pass", loader._random_maps)
-    schedule = Sequential("pad")._schedule(loader.observation_count, loader.batch_size)
-    key, steps = jnp.zeros(2, jnp.uint32), schedule.steps_per_epoch
-    # Differentiation keeps only each block's cursor, and fetches the block again on the way back.
-    return scan_blocks(
-        lambda cursor, length: loader._block(schedule, key, cursor, length),
-        schedule.advance,
-        jnp.zeros(3, jnp.uint32),
-        steps,
-        loader._block_length(None, steps),
-        jax.checkpoint(body, prevent_cse=False),
-        carry,
-        None,
-        wrap=jax.checkpoint,
-    )[1:]
+class _Pass:
+    """A loader's batches in row order, and `fn` on their rows."""
+
+    def __init__(self, loader: "Loader", fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        refuse_random("a full pass", loader._random_maps)
+        self._loader, self._schedule = loader, loader._schedule.in_row_order(Sequential("pad"))
+        self._per_row = jax.vmap(lambda row: fn(row, *args))
+        self._start = jnp.zeros(3, jnp.uint32)
+
+    def terms(self, batch: Batches) -> PyTree:
+        maps = functools.partial(map_rows, self._loader._stage)
+        return self._per_row(self._loader._layout.each(maps, [0], 0)(batch.rows))
+
+    def first_batch(self) -> Batches:
+        return jax.tree.map(lambda x: x[0], self._fetch(self._start, 1))
+
+    def scan(self, body: Callable[[Any, Batches], Any], carry: PyTree) -> tuple[PyTree, PyTree]:
+        steps = self._schedule.steps_per_epoch
+        # Differentiation keeps only each block's cursor, and fetches it again on the way back.
+        return scan_blocks(
+            self._fetch,
+            self._schedule.advance,
+            self._start,
+            steps,
+            self._loader._block_length(None, steps),
+            jax.checkpoint(lambda carry, batch, _: body(carry, batch), prevent_cse=False),
+            carry,
+            None,
+            wrap=jax.checkpoint,
+        )[1:]
+
+    def _fetch(self, cursor: jax.Array, length: int) -> Batches:
+        return self._loader._block(self._schedule, jnp.zeros(2, jnp.uint32), cursor, length)
 
 
 def _sum_dtype(dtype: Any) -> Any:

@@ -1,16 +1,17 @@
 """Batches for Python loops."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_sgmc_data.loaders.placement import Delivery
+from jax_sgmc_data.loaders.programs import apply
+from jax_sgmc_data.loaders.sharding import to_host
 from jax_sgmc_data.loaders.state import Batches, State
+from jax_sgmc_data.sources.fields import PyTree
 
 if TYPE_CHECKING:
     from jax_sgmc_data.loaders.loader import Loader
@@ -25,7 +26,7 @@ class Epochs:
         self._loader, self._start, self._schedule = loader, state, loader._schedule
         self._information, self._progress = information, progress
         self._pads = loader._may_pad(state)
-        self._delivery = Delivery.to(device, with_draw=information or self._pads)
+        self._delivery = Delivery.to(device, loader._layout, with_draw=information or self._pads)
         self._key, self._cursor = np.asarray(state.key), np.asarray(state.cursor)
         self._blocks: Iterator[list[Batches]] | None = None
         # What is left of the block that starts at `_cursor`, last batch first.
@@ -35,7 +36,7 @@ class Epochs:
     @property
     def state(self) -> State:
         """The state after the last batch that was handed out, whatever has been read ahead."""
-        return dataclasses.replace(self._start, cursor=jnp.asarray(self._here()))
+        return self._start.at(self._here())
 
     def __len__(self) -> int:
         """The number of batches that the next `for` gives."""
@@ -91,7 +92,21 @@ class Epochs:
         if self._information:
             return batch.rows, self._loader._information(batch.draw)
         if self._pads:
-            valid = np.count_nonzero(np.asarray(batch.draw.mask))
-            if valid < self._schedule.batch_size:  # Padding always comes last.
-                return jax.tree.map(lambda x: x[:valid], batch.rows)
+            mask = to_host(batch.draw.mask)
+            if not mask.all():
+                return self._without_padding(batch.rows, np.flatnonzero(mask))
         return batch.rows
+
+    def _without_padding(self, rows: PyTree, valid: np.ndarray) -> PyTree:
+        if self._loader._layout.mesh and not self._delivery.numpy:
+            return self._loader._run(apply, _select, rows, valid.astype(np.int32))
+        if self._schedule.parts > 1:
+            return jax.tree.map(lambda x: x[valid], rows)
+        return jax.tree.map(lambda x: x[: len(valid)], rows)  # Padding comes last.
+
+
+def _select(loader: "Loader", rows: PyTree, valid: jax.Array) -> PyTree:
+    """Some rows of a sharded batch. If the devices do not divide them, each gets them all."""
+    layout = loader._layout
+    rows = jax.tree.map(lambda x: x[valid], layout.place(rows))
+    return layout.place(rows, 0 if len(valid) and len(valid) % layout.count == 0 else None)

@@ -12,24 +12,32 @@ import numpy as np
 
 from jax_sgmc_data.arguments import whole_number
 from jax_sgmc_data.frozen import Frozen
-from jax_sgmc_data.loaders import checkpoint, full_pass, loops
+from jax_sgmc_data.loaders import checkpoint, full_pass, loops, processes
 from jax_sgmc_data.loaders.iterator import Epochs
+from jax_sgmc_data.loaders.manual import manual_axes, vary_like, varying_axes
 from jax_sgmc_data.loaders.maps import map_batch, mapped_spec
 from jax_sgmc_data.loaders.placement import Delivery
 from jax_sgmc_data.loaders.programs import apply
+from jax_sgmc_data.loaders.sharding import Layout, check_divides, to_host
 from jax_sgmc_data.loaders.state import Batches, Cache, MiniBatchInformation, State
 from jax_sgmc_data.loaders.stats import Stats
 from jax_sgmc_data.orders.hashing import digest
 from jax_sgmc_data.orders.order import Order
+from jax_sgmc_data.orders.parts import Parts
 from jax_sgmc_data.orders.schedule import ROW_LIMIT, Draw, Schedule
 from jax_sgmc_data.orders.seeds import chain_keys, seed_key
+from jax_sgmc_data.orders.words import namespace, word
 from jax_sgmc_data.sources.fields import PyTree
 from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.sources.stages import NOTHING, Stage
 
+_NO_SLOT = ROW_LIMIT
 
-def plan(table: Table, batch_size: int, order: Order) -> tuple[Schedule, np.ndarray]:
-    """Checks a loader's arguments. Returns its schedule, and the digests for its checkpoints."""
+
+def plan(
+    table: Table, batch_size: int, order: Order, sharding: Any, split_rows: bool = False
+) -> tuple[Schedule, np.ndarray, Layout]:
+    """Checks a loader's arguments. Returns its schedule, its checkpoints' digests, its layout."""
     row_count = len(table)
     batch_size = whole_number("batch_size", batch_size)
     if not isinstance(order, Order):
@@ -42,7 +50,12 @@ def plan(table: Table, batch_size: int, order: Order) -> tuple[Schedule, np.ndar
             "several loaders, or group rows into longer ones."
         )
     digests = np.array([order._digest(), digest(table.fingerprint())], np.uint32)
-    return order._schedule(row_count, batch_size), digests
+    layout = Layout.of(sharding, batch_size)
+    if split_rows and sharding is None:
+        raise ValueError("split_rows needs a sharding, which says among which devices to split.")
+    if split_rows and layout.count > 1:
+        return Parts(order, row_count, batch_size, layout.count), digests, layout
+    return order._schedule(row_count, batch_size), digests, layout
 
 
 class Loader(Frozen, abc.ABC):
@@ -52,6 +65,11 @@ class Loader(Frozen, abc.ABC):
     _digests: Any
     _stage: Stage
     _random_maps: int
+    _layout: Layout
+    _first: Any
+    """A shard's first slot in the whole batch, as `uint32[1]`. Otherwise None."""
+    _peers: tuple[Any, ...] | None = None
+    """If a shard's index is traced, the mesh axes along which the other shards run."""
 
     @abc.abstractmethod
     def _stored_spec(self) -> PyTree:
@@ -79,6 +97,10 @@ class Loader(Frozen, abc.ABC):
     def _run(self, loop: Callable[..., Any], fn: Any, *args: Any, **options: Any) -> Any:
         """`loop(fn, self, *args, **options)`, compiled once."""
 
+    @abc.abstractmethod
+    def _laid_out(self, layout: Layout) -> Self:
+        """This loader, which has no sharding, as if it had been built with one."""
+
     def _empty_cache(self, chains: tuple[int, ...]) -> Cache | None:
         return None
 
@@ -94,8 +116,8 @@ class Loader(Frozen, abc.ABC):
 
     @property
     def batch_size(self) -> int:
-        """The number of rows in a batch."""
-        return self._schedule.batch_size
+        """The number of rows in a batch: over all devices, or for a shard, in its slice."""
+        return self._schedule.width
 
     @property
     def steps_per_epoch(self) -> int:
@@ -126,7 +148,7 @@ class Loader(Frozen, abc.ABC):
         _check_state(state, "get_batch")
         if not information and self._may_pad(state):
             raise ValueError(
-                f"with {self._schedule.order!r}, a batch of {self.batch_size} from "
+                f"with {self._schedule}, a batch of {self._schedule.batch_size} from "
                 f"{self.observation_count} rows can hold padding, which would count as data. Pass "
                 "information=True and use info.mask or info.weight."
             )
@@ -142,7 +164,7 @@ class Loader(Frozen, abc.ABC):
         """
         _check_state(state)
         traced = isinstance(state.cursor, jax.core.Tracer)
-        cursor = state.cursor.astype(int) if traced else np.asarray(state.cursor, np.uint64)
+        cursor = state.cursor.astype(int) if traced else to_host(state.cursor, np.uint64)
         epoch, row = (cursor[..., 0] << 16 << 16) | cursor[..., 1], cursor[..., 2]
         if traced:
             return epoch, row
@@ -164,7 +186,7 @@ class Loader(Frozen, abc.ABC):
             steps = np.asarray(step, object)
             numbers = (whole_number("step", n, 0, 2**64 - 1) for n in steps.flat)
             cursor = np.array([self._schedule.seek(n) for n in numbers]).reshape(*steps.shape, 3)
-        return dataclasses.replace(state, cursor=jnp.broadcast_to(cursor, state.cursor.shape))
+        return state.at(jnp.broadcast_to(cursor, state.cursor.shape))
 
     def save_state(
         self, state: State, path: str | os.PathLike[str] | None = None
@@ -236,6 +258,8 @@ class Loader(Frozen, abc.ABC):
     def map_all(self, fn: Callable[..., Any], *args: PyTree) -> PyTree:
         """`fn(row, *args)` for every row, in row order, computed a batch at a time.
 
+        With a sharding, every device gets all results. A shard gives zeros for the others' rows.
+
         >>> jsd.DeviceLoader(np.arange(5), batch_size=2).map_all(jnp.multiply, 10).tolist()
         [0, 10, 20, 30, 40]
         """
@@ -257,6 +281,7 @@ class Loader(Frozen, abc.ABC):
         information: bool = False,
         progress: bool = False,
         device: Any = None,
+        sharding: Any = None,
     ) -> Epochs:
         """Batches for Python loops. Each `for` over the result runs to the end of an epoch.
 
@@ -267,6 +292,7 @@ class Loader(Frozen, abc.ABC):
             information: Gives `(batch, info)`. Without it, padding is cut off.
             progress: Shows a bar with the time left.
             device: The JAX device that batches are placed on ahead of need, or `"numpy"`.
+            sharding: Splits the batches as a loader built with this `sharding` would.
 
         >>> loader = jsd.HostLoader(np.arange(5), batch_size=2, order=jsd.Sequential())
         >>> with loader.iterate(0) as batches:
@@ -275,11 +301,54 @@ class Loader(Frozen, abc.ABC):
         """
         if isinstance(seed_or_state, Mapping | str | os.PathLike):
             raise TypeError("iterate takes a seed or a state. Open a checkpoint with load_state.")
+        loader, layout = self, Layout.of(sharding, self.batch_size)
+        if sharding is not None and layout != self._layout:
+            if self._layout != Layout():
+                raise ValueError("this loader was built with another sharding. Leave one out.")
+            loader = self._laid_out(layout)
         given = isinstance(seed_or_state, State)
         state = seed_or_state if given else self.init_state(seed_or_state)
         _check_state(state, "iterate")
         self._check_precision()
-        return Epochs(self, state, information, progress, device)
+        if loader is not self:
+            processes.check_states(layout, state.key, state.cursor)
+        return Epochs(loader, state, information, progress, device)
+
+    def shard(self, index: Any, count: int) -> Self:
+        """A loader for slice `index` of `count` equal slices of every batch.
+
+        It works out and reads only its own rows. Weights are those of the whole batch, so the
+        shards' weighted sums add up to the whole batch's, as do their `sum_all` and `map_all`.
+        All shards have the same states and checkpoints, and take the same number of steps.
+
+        Args:
+            index: A process's rank or, inside `shard_map` or `pmap`, `lax.axis_index(...)`. A
+                traced index outside `range(count)` gives NaN weights.
+            count: The number of slices, which must divide the batch size.
+
+        >>> loader = jsd.DeviceLoader(np.arange(12), batch_size=6, order=jsd.Sequential())
+        >>> shard = loader.shard(1, 3)
+        >>> _, (batch, info) = shard.get_batch(shard.init_state(0), information=True)
+        >>> batch.tolist(), info.weight.tolist()
+        ([2, 3], [2.0, 2.0])
+        """
+        count = whole_number("count", count)
+        if self._schedule.parts > 1:
+            raise ValueError("a loader with split_rows is sharded already. Use its batches whole.")
+        check_divides(self.batch_size, count * self._layout.count, "shards")
+        width, peers = self.batch_size // count, self._peers
+        if not isinstance(index, jax.core.Tracer):
+            first = np.array([whole_number("index", index, 0, count - 1) * width], np.uint32)
+        elif index.shape or not jnp.issubdtype(index.dtype, jnp.integer):
+            raise TypeError(f"index must be one integer, but is {jax.typeof(index)}.")
+        else:
+            valid = (index >= 0) & (index.astype(int) < count)
+            first = jnp.where(valid, word(index) * word(width), word(_NO_SLOT))[None]
+            peers = tuple(dict.fromkeys((peers or ()) + (varying_axes(index) or manual_axes())))
+        if self._first is not None:  # The maximum keeps two invalid slots from cancelling.
+            xp = namespace(first, self._first)
+            first = xp.maximum(first + self._first, first)
+        return self._with(_schedule=self._schedule._with(width=width), _first=first, _peers=peers)
 
     @abc.abstractmethod
     def stats(self) -> Stats:
@@ -303,25 +372,47 @@ class Loader(Frozen, abc.ABC):
     def __repr__(self) -> str:
         return (
             f"{type(self).__name__}({self.observation_count} rows, batch_size={self.batch_size}, "
-            f"order={self._schedule.order!r})"
+            f"order={self._schedule})"
         )
 
     def _state(self, key: Any, cursor: Any) -> State:
         self._check_precision()
-        schedule, cache = self._schedule, self._empty_cache(key.shape[:-1])
-        drifts = schedule.remainder == "carry" and schedule.epoch_length % self.batch_size
-        return State(jnp.asarray(key), jnp.asarray(cursor), cache, 1 if drifts else self.batch_size)
+        if self._layout == Layout():
+            return self._start(key, cursor)
+        state = self._run(apply, Loader._start, key, cursor)
+        if not isinstance(state.key, jax.core.Tracer):
+            processes.check_states(self._layout, key, cursor)
+        return state
+
+    def _start(self, key: Any, cursor: Any) -> State:
+        size, schedule = self._schedule.batch_size, self._schedule
+        drifts = schedule.remainder == "carry" and schedule.epoch_length % size
+        cache = vary_like(self._empty_cache(key.shape[:-1]), (key, self._first))
+        key, cursor = self._layout.place((jnp.asarray(key), jnp.asarray(cursor)))
+        return State(key, cursor, cache, 1 if drifts else size)
 
     def _may_pad(self, state: State) -> bool:
-        off_grid = self._schedule.remainder == "pad" and state.grid % self.batch_size != 0
-        return self._schedule.pads() or off_grid
+        schedule = self._schedule
+        return schedule.pads() or (
+            schedule.remainder == "pad" and state.grid % schedule.batch_size > 0
+        )
+
+    def _aimed(self, cursor: Any) -> Any:
+        """`cursor` with a shard's first slot as its fourth word."""
+        if self._first is None:
+            return cursor
+        xp, last = namespace(cursor, self._first), self._schedule.batch_size - self.batch_size
+        return xp.concatenate([cursor[:3], xp.minimum(self._first, word(last))])
 
     def _mapped(self, key: Any, cursor: Any, rows: PyTree) -> PyTree:
         return rows if self._stage is NOTHING else self._run(apply, map_batch, key, cursor, rows)
 
     def _information(self, draw: Draw) -> MiniBatchInformation:
+        weight = draw.weight
+        if self._peers is not None:
+            weight = jnp.where(self._first < word(_NO_SLOT), weight, np.nan)
         return MiniBatchInformation(
-            self.observation_count, draw.mask, self.batch_size, draw.weight, draw.row
+            self.observation_count, draw.mask, self.batch_size, weight, draw.row
         )
 
     def _check_precision(self) -> None:

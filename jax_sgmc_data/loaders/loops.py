@@ -111,7 +111,7 @@ def scan(
     kept = None
     if thin > 1:
         kept = jax.tree.map(
-            lambda y: jnp.zeros((steps // thin, *y.shape[1:]), y.dtype),
+            lambda y: jnp.zeros_like(y, shape=(steps // thin, *y.shape[1:]), device=y.sharding),
             jax.eval_shape(lambda: run(one_step, carry, xs)[2]),
         )
 

@@ -19,8 +19,13 @@ if TYPE_CHECKING:
 
 def map_batch(loader: "Loader", key: jax.Array, cursor: jax.Array, rows: PyTree) -> PyTree:
     """The batch at `cursor`, from its stored `rows`."""
-    words = row_words(loader._schedule, key, cursor, Domain.MAP)
-    return loader._stage.on_rows(rows, Seeds(words, 0, fold_words))
+
+    def map_shard(key: jax.Array, cursor: jax.Array, rows: PyTree) -> PyTree:
+        schedule, cursor = loader._layout.narrow(loader._schedule, cursor)
+        words = row_words(schedule, key, cursor, Domain.MAP)
+        return loader._stage.on_rows(rows, Seeds(words, 0, fold_words))
+
+    return loader._layout.each(map_shard, (None, None, 0), 0)(key, loader._aimed(cursor), rows)
 
 
 def map_rows(stage: Stage, rows: PyTree) -> PyTree:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_sgmc_data.loaders.sharding import Layout, to_host
 from jax_sgmc_data.sources.fields import PyTree
 
 
@@ -26,11 +27,15 @@ class Delivery:
     x64: bool
 
     @classmethod
-    def to(cls, device: Any, with_draw: bool) -> "Delivery":
+    def to(cls, device: Any, layout: Layout, with_draw: bool) -> "Delivery":
         numpy = isinstance(device, str) and device == "numpy"
         if not (numpy or device is None or isinstance(device, jax.Device)):
             raise TypeError(f"device must be one of jax.devices() or 'numpy', but is {device!r}.")
-        if device is None and isinstance(default := jax.config.jax_default_device, jax.Device):  # type: ignore[attr-defined]
+        if layout != Layout() and not numpy:
+            if device not in (None, layout.device):
+                raise ValueError("sharding and device both say where batches go. Leave one out.")
+            device = layout.device
+        elif device is None and isinstance(default := jax.config.jax_default_device, jax.Device):  # type: ignore[attr-defined]
             device = default
         return cls(None if numpy else device, numpy, with_draw, jax.config.read("jax_enable_x64"))
 
@@ -49,7 +54,7 @@ class Delivery:
     def from_device(self, tree: PyTree) -> PyTree:
         """Brings results of compiled code to where they were asked for."""
         if self.numpy:
-            return jax.tree.map(np.array, tree)
+            return jax.tree.map(lambda x: np.array(to_host(x)), tree)
         return tree if self.device is None else jax.device_put(tree, self.device)
 
 

@@ -16,7 +16,7 @@ class Programs:
     """
 
     def __init__(self, *bound: Any) -> None:
-        self._bound = bound
+        self.bound = bound
         self._programs: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
     def get(self, loop: Callable[..., Any], fn: Callable[..., Any], **options: Any) -> Any:
@@ -24,10 +24,10 @@ class Programs:
         try:
             programs = self._programs.setdefault(fn, {})
         except TypeError:  # Not hashable, or not weakly referable.
-            return jax.jit(functools.partial(loop, fn, *self._bound, **options))
+            return jax.jit(functools.partial(loop, fn, *self.bound, **options))
         key = (loop, *options.items())
         if key not in programs:
-            reference, bound = weakref.ref(fn), self._bound
+            reference, bound = weakref.ref(fn), self.bound
 
             def program(*args: Any) -> Any:
                 return loop(reference(), *bound, *args, **options)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jax_sgmc_data.sources.fields import PyTree
 
@@ -60,3 +61,7 @@ class State:
     grid: int = dataclasses.field(default=1, metadata={"static": True})
     """What the position is known to be a multiple of. Off its grid, a padding order can pad
     although the batch size divides the epoch."""
+
+    def at(self, cursor: Any) -> "State":
+        """This state at another cursor, which goes to the devices that hold the present one."""
+        return dataclasses.replace(self, cursor=jnp.zeros_like(self.cursor) + cursor)

@@ -1,5 +1,6 @@
 """Puts a table's rows on the device."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -7,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sgmc_data.frozen import Frozen
-from jax_sgmc_data.orders.schedule import ROW_LIMIT
+from jax_sgmc_data.loaders.sharding import Layout
+from jax_sgmc_data.orders.parts import Parts
+from jax_sgmc_data.orders.schedule import ROW_LIMIT, Schedule
 from jax_sgmc_data.sources.arrays import ArrayColumn, aligned_empty
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.fields import PyTree, device_spec
@@ -24,6 +27,14 @@ class WindowedField(Frozen):
     def __init__(self, elements: Any, starts: jax.Array, length: int) -> None:
         self.elements, self.starts, self.length = elements, starts, length
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.starts), self.length, *self.elements.shape[1:])
+
+    @property
+    def dtype(self) -> Any:
+        return self.elements.dtype
+
     def __getitem__(self, row: jax.Array) -> jax.Array:
         offsets = jnp.arange(self.length, dtype=jnp.int32).reshape((1,) * row.ndim + (-1,))
         return self.elements[self.starts[row][..., None] + offsets]
@@ -31,6 +42,25 @@ class WindowedField(Frozen):
 
 def is_field(node: Any) -> bool:
     return isinstance(node, WindowedField)
+
+
+def upload_to(layout: Layout, table: Table, schedule: Schedule) -> tuple[PyTree, Schedule]:
+    """The fields and the schedule on each device: whole, or the part that is its own."""
+
+    def fields(device: Any, rows: np.ndarray | None) -> PyTree:
+        with jax.default_device(device) if device else contextlib.nullcontext():
+            return upload(table, rows)
+
+    if not isinstance(schedule, Parts):
+        device = layout.mesh.local_devices[0] if layout.mesh else layout.device
+        whole = fields(device, None)
+        return whole if layout == Layout() else layout.replicate(whole), layout.replicate(schedule)
+    return layout.join(
+        lambda part, device: (
+            fields(device, schedule.rows_of(part)),
+            jax.tree.map(lambda x: x[part : part + 1], schedule),
+        )
+    )
 
 
 def upload(table: Table, rows: np.ndarray | None = None) -> PyTree:

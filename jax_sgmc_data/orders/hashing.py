@@ -23,6 +23,7 @@ class Domain(enum.IntEnum):
     SPLIT = 5
     MAP = 6
     HOST_MAP = 7
+    PART = 8
 
 
 def mix(x: Word) -> Word:

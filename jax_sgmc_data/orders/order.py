@@ -1,5 +1,6 @@
 """What all orders share."""
 
+from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -69,6 +70,10 @@ class Order(Frozen):
         if module != __name__ and module.startswith(f"{__package__}."):
             return Schedule(self, row_count, batch_size)
         return OwnSchedule(self._portable(), row_count, batch_size)
+
+    def _for_parts(self, parts: Iterable[np.ndarray]) -> list["Order"]:
+        """This order for the rows of each part, or one order that serves them all."""
+        return [self]
 
     def _flatten(self) -> tuple[list[Any], Any]:
         """Arrays and other orders are the children, whatever their names."""

@@ -81,7 +81,7 @@ class _Thinned(Schedule):
         row = permute(stream, slots % word(self.row_count), self.row_count)
         # One number decides all slots, so those that it fills are the first few.
         high, low = fold(stream, 1, 0)
-        limit = [part.reshape(slots.shape) for part in self.filled]
+        limit = [self.per_slot(part, slots) for part in self.filled]
         mask = (high < limit[0]) | ((high == limit[0]) & (low < limit[1]))
         return Draw(row, mask, xp.where(mask, self.weight_dtype.type(1 / self.order.rate), 0))
 

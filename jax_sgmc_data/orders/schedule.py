@@ -2,6 +2,9 @@
 
 A key is `uint32[..., 2]`. A cursor is `uint32[..., 3]`: the high and low word of the epoch, and
 the position within it, in rows. Leading axes broadcast.
+
+A schedule whose `width` is less than its batch size draws only that many slots of each batch. Its
+cursors then carry the first of those slots as a fourth word.
 """
 
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -60,6 +63,8 @@ class Schedule(Frozen):
     """Cuts an order's epochs into batches. Orders with other weights override `draw`."""
 
     _dynamic: ClassVar[tuple[str, ...]] = ("order",)
+    parts = 1
+    """Into how many parts the rows are split, each with its own slots of every batch."""
 
     def __init__(
         self, order: "Order", row_count: int, batch_size: int, epoch_length: int | None = None
@@ -67,7 +72,7 @@ class Schedule(Frozen):
         self.order = order
         self.remainder = check_remainder(order.remainder)
         self.row_count = row_count
-        self.batch_size = batch_size
+        self.batch_size = self.width = batch_size
         self.epoch_length = epoch_length or row_count
         self.weight_dtype = jax.dtypes.canonicalize_dtype(np.float64)
         if batch_size > self.epoch_length and self.remainder != "pad" and not order._repeats_rows:
@@ -75,6 +80,14 @@ class Schedule(Frozen):
                 f"{order!r} cannot fill a batch of {batch_size} from {row_count} rows. Use a "
                 "smaller batch_size, remainder='pad' or Replacement()."
             )
+
+    def __str__(self) -> str:
+        return repr(self.order)
+
+    @property
+    def most_steps(self) -> int:
+        """The most batches that `advance` can take at once."""
+        return ROW_LIMIT // self.batch_size
 
     @property
     def last_start(self) -> int:
@@ -85,6 +98,14 @@ class Schedule(Frozen):
     def steps_per_epoch(self) -> int:
         return self.last_start // self.batch_size + 1
 
+    def in_row_order(self, order: "Order") -> "Schedule":
+        """The schedule of a full pass in `order` that fills the same slots as this one."""
+        return order._schedule(self.row_count, self.batch_size)._with(width=self.width)
+
+    def stored(self, row: Word, cursor: Word) -> Word:
+        """Where `row` lies among the rows of the device that draws at `cursor`."""
+        return row
+
     def pads(self, position: Any = 0) -> bool:
         """Whether a chain that stands at `position` can meet a batch with padding."""
         left = self.epoch_length - np.asarray(position, np.int64)
@@ -92,7 +113,7 @@ class Schedule(Frozen):
 
     def split(self, cursor: Word) -> tuple[Pair, Word]:
         """The epoch and the position of a cursor."""
-        high, low, position = unpack(cursor)
+        high, low, position = unpack(cursor)[:3]
         # A state from a larger dataset must not lead outside this one.
         return (high, low), namespace(cursor).minimum(position, word(self.last_start))
 
@@ -102,7 +123,7 @@ class Schedule(Frozen):
         return epoch, position // word(self.batch_size)
 
     def advance(self, cursor: Word, steps: Word | int = 1) -> Word:
-        """The cursor `steps` batches on, for at most 2**31 rows."""
+        """The cursor `steps` batches on, up to `most_steps`."""
         epoch, position = self.split(cursor)
         single = isinstance(steps, int) and steps == 1 and self.batch_size <= self.epoch_length
         steps, size = word(steps), word(self.batch_size)
@@ -120,7 +141,7 @@ class Schedule(Frozen):
             laps, step = divmod(steps - left, word(self.steps_per_epoch))
             laps = xp.where(steps < left, word(0), laps + 1)
             position = xp.where(steps < left, ahead, step * size)
-        return pack([*words.add(epoch, laps), position])
+        return pack([*words.add(epoch, laps), position, *unpack(cursor)[3:]])
 
     def starts(self, cursor: Word, steps: int) -> Word:
         """The cursors of the next `steps` batches, on a new axis before the last."""
@@ -153,9 +174,15 @@ class Schedule(Frozen):
         return pack([*words.add(epochs, laps + rest * word(whole)), position])
 
     def slots(self, cursor: Word) -> Word:
-        """The numbers of a batch's slots, shaped to broadcast against the words of `cursor`."""
-        slots = namespace(cursor).arange(self.batch_size, dtype=np.uint32)
-        return slots.reshape((1,) * (cursor.ndim - 1) + (-1,))
+        """The numbers of the slots to draw, shaped to broadcast against the words of `cursor`."""
+        slots = namespace(cursor).arange(self.width, dtype=np.uint32)
+        slots = slots.reshape((1,) * (cursor.ndim - 1) + (-1,))
+        return slots if self.width == self.batch_size else slots + cursor[..., 3:]
+
+    def per_slot(self, table: Any, slots: Word) -> Any:
+        """`table[slots]`, for a table with one entry for each slot of a whole batch."""
+        whole = self.width == self.batch_size
+        return table.reshape(slots.shape) if whole else words.look_up(table, slots)
 
     def locate(self, cursor: Word) -> tuple[Pair, Word]:
         """The epoch and position of each slot. Padding wraps to the start of its own epoch."""

@@ -1,5 +1,6 @@
 """Stratified sampling."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,15 @@ class Stratified(Order):
             )
         return _Streams(self, row_count, batch_size)
 
+    def _for_parts(self, parts: Iterable[np.ndarray]) -> list[Order]:
+        labels = np.empty(len(self._members), np.uint32)
+        labels[self._members] = np.repeat(np.arange(len(self._sizes)), self._sizes)
+        by_size = np.array_equal(self._shares, self._sizes)
+        return [
+            Stratified(labels[rows], None if by_size else self._shares[np.unique(labels[rows])])
+            for rows in parts
+        ]
+
     def __repr__(self) -> str:
         return f"Stratified(<{len(self._members)} labels in {len(self._sizes)} classes>)"
 
@@ -96,8 +106,14 @@ class _Streams(Schedule):
         xp = namespace(key, cursor)
         (era, epoch), step = self.split_steps(cursor)
         era, epoch = _once(era), _once(epoch)
-        slots = self.slots(cursor)
-        slot = _Slots(*(column.reshape(slots.shape) for column in self.layout))
+        slots, size = self.slots(cursor), word(self.batch_size)
+        # A random turn gives each slot each class in proportion, so any slice is unbiased too.
+        turn = words.scale(fold(epoch_key(key, (era, word(_NO_CLASS))), epoch, step), size)
+        turned, whole = slots + turn, self.width == self.batch_size
+        # A slice is turned first, to work out its own slots alone. A whole batch is turned last,
+        # which takes one gather and not one for each column.
+        places = slots if whole else words.rotate(slots, turn, size)
+        slot = _Slots(*(self.per_slot(column, places) for column in self.layout))
         # The streams start afresh every 2**32 epochs, which keeps the count of passes in 64 bits.
         laps, position = words.multiply_divide(epoch, slot.extra, slot.size, slot.ratio)
         position = position + step * slot.quota + slot.rank
@@ -106,11 +122,9 @@ class _Streams(Schedule):
         passes = words.add(words.add(passes, laps), more)
         stream = fold(epoch_key(key, (era, slot.first)), *passes)
         member = words.settle(slot.first + permute_any(stream, position, slot.size), self.row_count)
-        # A random turn gives each slot each class in proportion, so any slice is unbiased too.
-        turn = fold(epoch_key(key, (era, word(_NO_CLASS))), epoch, step)
-        turned = slots + words.scale(turn, word(self.batch_size))
-        # Wrapping `turned` instead of tiling would let XLA move all the above into this gather.
-        member = xp.take_along_axis(xp.tile(member, 2), turned, axis=-1)
+        if whole:
+            # Wrapping `turned` instead of tiling would let XLA move all the above into this gather.
+            member = xp.take_along_axis(xp.tile(member, 2), turned, axis=-1)
         row = look_up(self.order._members, member)
         return Draw(row, xp.ones(row.shape, bool), look_up(self.weights, turned))
 

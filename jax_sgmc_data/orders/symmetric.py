@@ -5,7 +5,7 @@ from typing import Any
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.permutation import permute
 from jax_sgmc_data.orders.schedule import Draw, Schedule
-from jax_sgmc_data.orders.words import Pair, Word, namespace, pack, word
+from jax_sgmc_data.orders.words import Pair, Word, namespace, pack, unpack, word
 
 
 class Symmetric(Order):
@@ -38,4 +38,5 @@ class _Mirrored(Schedule):
         (high, low), step = self.split_steps(cursor)
         odd = low & 1
         step = namespace(cursor).where(odd, word(self.steps_per_epoch - 1) - step, step)
-        return super().draw(key, pack([high, low - odd, step * word(self.batch_size)]))
+        mirrored = [high, low - odd, step * word(self.batch_size), *unpack(cursor)[3:]]
+        return super().draw(key, pack(mirrored))

@@ -1,5 +1,6 @@
 """Importance sampling."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,10 @@ class Weighted(Order):
     def _schedule(self, row_count: int, batch_size: int) -> Schedule:
         check_length("weights", len(self._table), row_count)
         return _Aliased(self, row_count, batch_size)
+
+    def _for_parts(self, parts: Iterable[np.ndarray]) -> list[Order]:
+        units = alias.units(self._table)
+        return [Weighted(units[rows]) for rows in parts]
 
     def __repr__(self) -> str:
         return f"Weighted(<{len(self._table)} weights>)"

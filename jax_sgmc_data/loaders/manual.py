@@ -1,0 +1,37 @@
+"""What code inside a user's `shard_map` or `pmap` needs to know about the devices that run it."""
+
+import math
+from typing import Any
+
+import jax
+
+from jax_sgmc_data.sources.fields import PyTree
+
+
+def manual_axes() -> tuple[Any, ...]:
+    """The axes of the enclosing `shard_map` or `pmap`."""
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def local_runners() -> int:
+    """How many devices of this process run the code that is being traced, at most."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return min(math.prod(mesh.shape[axis] for axis in mesh.manual_axes), jax.local_device_count())
+
+
+def varying_axes(tree: PyTree) -> tuple[Any, ...]:
+    """The axes along which JAX knows any of the arrays to differ between devices."""
+    traced = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer))
+    found = set().union(*(jax.typeof(x).manual_axis_type.varying for x in traced))
+    return tuple(axis for axis in manual_axes() if axis in found)
+
+
+def vary_like(tree: PyTree, others: PyTree) -> PyTree:
+    """Tells JAX that the arrays of `tree` differ between devices wherever `others` do."""
+    axes = varying_axes(others)
+
+    def vary(x: jax.Array) -> jax.Array:
+        missing = tuple(axis for axis in axes if axis not in varying_axes(x))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(vary, tree) if axes else tree

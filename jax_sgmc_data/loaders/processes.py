@@ -1,0 +1,95 @@
+"""Checks that the processes of a mesh mean the same loader and the same state."""
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jax_sgmc_data.loaders.faults import describe
+from jax_sgmc_data.loaders.sharding import Layout, to_host
+from jax_sgmc_data.orders.hashing import digest
+from jax_sgmc_data.sources.fields import PyTree
+
+if TYPE_CHECKING:
+    from jax_sgmc_data.loaders.loader import Loader
+
+_MOST_BYTES = 4096
+_SAMPLED_ROWS, _SAMPLED_FIELDS = 4, 16
+# Machines may round a host map differently.
+_TOLERANCE = 1e-4
+
+_SAME_DATA = (
+    "Give every process the whole dataset and the same arguments. Each reads only its own rows."
+)
+
+
+def spans_processes(layout: Layout) -> bool:
+    return layout.mesh is not None and layout.mesh.is_multi_process
+
+
+def exchange(layout: Layout, value: Any) -> dict[int, Any]:
+    """The small JSON `value` of each process of the mesh. All of them must call this."""
+    assert layout.mesh is not None
+    everywhere = Layout(mesh=layout.mesh, axes=layout.mesh.axis_names)
+    text = np.frombuffer(json.dumps(value).encode().ljust(_MOST_BYTES), np.uint8)
+    texts = to_host(everywhere.join(lambda *_: text[None]))
+    found = zip(layout.mesh.devices.flat, texts, strict=True)
+    by_process = {device.process_index: text for device, text in found}
+    return {process: json.loads(by_process[process].tobytes()) for process in sorted(by_process)}
+
+
+def check_loaders(loader: "Loader", read: Callable[[np.ndarray], PyTree], **settings: int) -> None:
+    """Refuses loaders that differ in their sizes, views, order or `settings`, or in a few rows."""
+    if not spans_processes(loader._layout):
+        return
+    indices = np.linspace(0, loader.observation_count - 1, _SAMPLED_ROWS).astype(np.int64)
+    order, views = np.asarray(loader._digests).tolist()
+    facts = {"row count": loader.observation_count, "batch_size": loader.batch_size, **settings}
+    mine: dict[str, Any] = {"facts": facts, "digests": {"order": order, "views": views}}
+    try:
+        fields = jax.tree.leaves(read(indices))
+        mine["digests"]["fields"] = digest(str([(x.shape, x.dtype) for x in fields]))
+        mine["sample"] = [_summary(field) for field in fields[:_SAMPLED_FIELDS]]
+    except Exception as error:  # The others are waiting to hear from this process.
+        mine = {"error": ascii(describe(error))[1:-1][: _MOST_BYTES // 4]}
+    reports = exchange(loader._layout, mine)
+    for process, report in reports.items():
+        if "error" in report:
+            raise RuntimeError(f"a read failed in process {process}. {report['error']}")
+    (first, expected), *others = reports.items()
+    for process, report in others:
+        if difference := _difference(expected, report, indices):
+            raise ValueError(f"processes {first} and {process} differ {difference}. {_SAME_DATA}")
+
+
+def check_states(layout: Layout, key: Any, cursor: Any) -> None:
+    """Refuses chains that differ between the processes."""
+    if not spans_processes(layout):
+        return
+    digests = exchange(layout, digest(to_host(key).tobytes(), to_host(cursor).tobytes()))
+    if len(set(digests.values())) > 1:
+        raise ValueError(
+            "the processes have different seeds or checkpoints. Give all of them the same one: "
+            "each takes its own slice of the same batches."
+        )
+
+
+def _summary(field: Any) -> list[float]:
+    """A number for each row, which changes with any of its values."""
+    values = np.asarray(field).reshape(_SAMPLED_ROWS, -1)
+    values = values.real.astype(np.float64).clip(-1e300, 1e300)
+    sizes = np.where(values < 0, -values / 2, np.nan_to_num(values))
+    return (sizes @ np.linspace(1, 2, sizes.shape[1])).tolist()
+
+
+def _difference(one: dict[str, Any], other: dict[str, Any], indices: np.ndarray) -> str | None:
+    for name, value in one["facts"].items():
+        if value != other["facts"].get(name):
+            return f"in their {name}, which is {value} and {other['facts'].get(name)}"
+    for name, value in one["digests"].items():
+        if value != other["digests"][name]:
+            return f"in their {name}"
+    same = np.isclose(one["sample"], other["sample"], _TOLERANCE, 0).all(axis=0)
+    return None if same.all() else f"in the values of row {indices[same.argmin()]}"

@@ -1,0 +1,193 @@
+"""Where a loader's batches go: wherever JAX puts them, to one device, or split over a mesh."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jax_sgmc_data.loaders.manual import manual_axes
+from jax_sgmc_data.orders.schedule import Schedule
+from jax_sgmc_data.orders.words import Word, word
+from jax_sgmc_data.sources.fields import PyTree
+
+Axis = int | None
+"""The axis of an array that is split among the shards, or None if each has all of it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """A loader's `sharding`.
+
+    Attributes:
+        device: The one device, if one was named.
+        mesh: The mesh, if there is one.
+        axes: The mesh's axes that split the batch. Along the others it is replicated.
+    """
+
+    device: Any = None
+    mesh: Mesh | None = None
+    axes: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, sharding: Any, batch_size: int) -> "Layout":
+        """Checks a user's `sharding`."""
+        if sharding is None or isinstance(sharding, jax.Device):
+            return cls(device=sharding)
+        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+            return cls._of_mesh(sharding.mesh, sharding.spec, batch_size)
+        if isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices == 1:
+            return cls(*sharding.device_set)
+        raise TypeError(
+            "sharding must be a device, or a NamedSharding over a mesh of devices, such as "
+            f"jax.NamedSharding(mesh, jax.P('data')), but is {sharding!r:.200}."
+        )
+
+    @classmethod
+    def _of_mesh(cls, mesh: Mesh, spec: PartitionSpec, batch_size: int) -> "Layout":
+        first, *others = (*spec, None)
+        if first is PartitionSpec.UNCONSTRAINED or any(others):
+            raise ValueError(
+                f"sharding has {spec}, but a loader splits only the batch axis, which is the "
+                "first. Name only that one, as in P('data'), and reshard the fields afterwards."
+            )
+        axes = first if isinstance(first, tuple) else () if first is None else (first,)
+        layout = cls(mesh=mesh, axes=axes)
+        check_divides(batch_size, layout.count, f"devices along {axes}")
+        if not mesh.local_devices:
+            raise ValueError(
+                f"the mesh has no device of process {jax.process_index()}. Build it from "
+                "jax.devices() or jax.local_devices()."
+            )
+        return layout
+
+    @functools.cached_property
+    def count(self) -> int:
+        """The number of shards of a batch."""
+        return math.prod(self.mesh.shape[axis] for axis in self.axes) if self.mesh else 1
+
+    @functools.cached_property
+    def holders(self) -> dict[int, list[Any]]:
+        """The devices of this process that hold each of its shards, in the order of the shards."""
+        holders = collections.defaultdict(list)
+        for device, shard in self._shards.items():
+            if device.process_index == jax.process_index():
+                holders[shard].append(device)
+        return dict(sorted(holders.items()))
+
+    @functools.cached_property
+    def most_shards(self) -> int:
+        """The most shards that any one process holds."""
+        held = {(device.process_index, shard) for device, shard in self._shards.items()}
+        return max(collections.Counter(process for process, _ in held).values(), default=1)
+
+    @property
+    def _shards(self) -> dict[Any, int]:
+        places = self.sharding(0).devices_indices_map((self.count,)) if self.mesh else {}
+        return {device: index[0].start or 0 for device, index in places.items()}
+
+    def sharding(self, axis: Axis) -> NamedSharding:
+        assert self.mesh is not None
+        return NamedSharding(self.mesh, _spec(self.axes, axis))
+
+    def each(
+        self, fn: Callable[..., Any], in_axes: Sequence[Axis], out_axis: Axis
+    ) -> Callable[..., Any]:
+        """`fn` on each device, for compiled code."""
+        mesh = self.mesh
+        if mesh is None:
+            return fn
+        if manual_axes():
+            raise ValueError(
+                "a loader with a sharding splits its batches itself, so it cannot run inside "
+                "shard_map or pmap. Pass its batches in, or use shard(index, count) of a loader "
+                "without a sharding."
+            )
+        mapped = jax.shard_map(
+            fn,
+            mesh=mesh,
+            in_specs=tuple(_spec(self.axes, axis) for axis in in_axes),
+            out_specs=_spec(self.axes, out_axis),
+            check_vma=False,  # It would hold a dataset's maps to rules that they never met.
+        )
+        if not mesh.explicit_axes:
+            return mapped
+        explicit = tuple(axis for axis in self.axes if axis in mesh.explicit_axes)
+        shardings = [NamedSharding(mesh, _spec(explicit, axis)) for axis in in_axes]
+        return lambda *args: mapped(*map(jax.sharding.reshard, args, shardings))
+
+    def narrow(self, schedule: Schedule, cursor: Word) -> tuple[Schedule, Word]:
+        """Inside `each`: the schedule and the cursor that draw this device's slots."""
+        if self.count == 1:
+            return schedule, cursor
+        width = schedule.width // self.count
+        first = word(jax.lax.axis_index(self.axes))[None] * word(width) + cursor[3:].sum()
+        return schedule._with(width=width), jnp.concatenate([cursor[:3], word(first)])
+
+    def place(self, tree: PyTree, axis: Axis = None) -> PyTree:
+        """Puts arrays on the device or devices, from compiled code."""
+        if self.device is not None:
+            return jax.device_put(tree, self.device)
+        return self.each(lambda tree: tree, [axis], axis)(tree)
+
+    def replicate(self, tree: PyTree) -> PyTree:
+        """Gives each device a copy of arrays that every process has, without communication."""
+        if self.mesh is None:
+            return jax.device_put(tree, self.device)
+
+        def copies(x: Any) -> jax.Array:
+            sharding = self.sharding(None)
+            if sharding.is_fully_addressable or not getattr(x, "is_fully_addressable", True):
+                return jax.device_put(x, sharding)
+            local = [jax.device_put(x, device) for device in sharding.addressable_devices]
+            return jax.make_array_from_single_device_arrays(x.shape, sharding, local)
+
+        return jax.tree.map(copies, tree)
+
+    def join(self, part: Callable[[int, Any], PyTree]) -> PyTree:
+        """Arrays whose shards on axis 0 are `part(shard, device)`, made once for each process."""
+        local = []
+        for shard, devices in self.holders.items():
+            made = part(shard, devices[0])
+            local += [jax.device_put(made, device) for device in devices]
+
+        def joined(*shards: jax.Array) -> jax.Array:
+            shape = (self.count * len(shards[0]), *shards[0].shape[1:])
+            return jax.make_array_from_single_device_arrays(shape, self.sharding(0), list(shards))
+
+        return jax.tree.map(joined, *local)
+
+
+def check_divides(batch_size: int, count: int, what: str) -> None:
+    """Refuses a batch that `count` equal slices do not cover."""
+    if batch_size % count:
+        below = batch_size // count * count
+        nearest = " or ".join(str(size) for size in (below, below + count) if size)
+        raise ValueError(
+            f"batch_size is {batch_size}, which {count} {what} do not divide. It is the size of "
+            f"the whole batch, so use a multiple of {count}, such as {nearest}."
+        )
+
+
+def to_host(x: Any, dtype: Any = None) -> np.ndarray:
+    """An array in NumPy. If other processes hold a part of it, they must all call this."""
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        whole = NamedSharding(x.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
+        x = jax.jit(_identity, out_shardings=whole)(x)
+    return np.asarray(x, dtype)
+
+
+def _identity(x: jax.Array) -> jax.Array:
+    return x
+
+
+def _spec(axes: tuple[Any, ...], axis: Axis) -> PartitionSpec:
+    if axis is None or not axes:
+        return PartitionSpec()
+    return PartitionSpec(*[None] * axis, axes if len(axes) > 1 else axes[0])

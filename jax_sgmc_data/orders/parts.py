@@ -1,0 +1,101 @@
+"""An order over rows that are split into parts, each of which fills its own slots of a batch.
+
+The rows that it gives are part of the checkpoint format.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_sgmc_data.orders.hashing import Domain, fold, in_domain
+from jax_sgmc_data.orders.order import Order
+from jax_sgmc_data.orders.schedule import ROW_LIMIT, Draw, Schedule
+from jax_sgmc_data.orders.words import Pair, Word, namespace, pack, unpack, word
+
+
+class Parts(Schedule):
+    """Runs the order on each part, with a key of its own and all parts in step.
+
+    Parts are consecutive rows. Those with one row less are filled up with padding. A cursor counts
+    the positions of all parts together.
+
+    `each` is the schedule of a part, whose arrays have one more leading axis, for the parts. To
+    draw, take the entry of one part on that axis, and the `width` of one part.
+    """
+
+    _dynamic = ("each",)
+
+    def __init__(self, order: Order, row_count: int, batch_size: int, parts: int) -> None:
+        if row_count < parts:
+            raise ValueError(
+                f"{row_count} rows cannot be split into {parts} parts. Leave out split_rows."
+            )
+        self.row_count, self.parts, self._name = row_count, parts, repr(order)
+        self.batch_size = self.width = batch_size
+        size, share = -(-row_count // parts), batch_size // parts
+        try:
+            orders = order._for_parts(self.rows_of(part) for part in range(parts))
+            schedules = [part._schedule(size, share) for part in orders]
+        except ValueError as error:
+            raise ValueError(
+                f"with split_rows, each of {parts} parts has {size} rows and gives {share} of "
+                f"every batch. For a part, {error}"
+            ) from error
+        self.each = jax.tree.map(_stack, *schedules * (parts // len(schedules)))
+        self.remainder, self.weight_dtype = self.each.remainder, self.each.weight_dtype
+        self.epoch_length = self.each.epoch_length * parts
+        if self.epoch_length > ROW_LIMIT:
+            raise ValueError(
+                f"an epoch of {self} has {self.epoch_length} positions, but at most 2**31 can be "
+                "counted. Use fewer rows or, with Poisson, a higher rate."
+            )
+
+    @property
+    def order(self) -> Order:  # type: ignore[override]
+        return self.each.order
+
+    def __str__(self) -> str:
+        return f"{self._name} in {self.parts} parts"
+
+    def rows_of(self, part: int) -> np.ndarray:
+        """The rows that a part holds, with the last one twice if it is short."""
+        start, size = (int(x[0]) for x in self._bounds(np.array([part], np.uint32)))
+        return start + np.minimum(np.arange(-(-self.row_count // self.parts)), size - 1)
+
+    def pads(self, position: Any = 0) -> bool:
+        return self.row_count % self.parts > 0 or self.each.pads(position // self.parts)
+
+    def in_row_order(self, order: Order) -> Schedule:
+        return Parts(order, self.row_count, self.batch_size, self.parts)
+
+    def stored(self, row: Word, cursor: Word) -> Word:
+        return row - self._bounds(self._part(cursor))[0].astype(row.dtype)
+
+    def draw(self, key: Word, cursor: Word) -> Draw:
+        xp, part = namespace(key, cursor), self._part(cursor)
+        high, low = unpack(key)
+        key = pack(fold(in_domain((high, low), Domain.PART), 0, part))
+        epoch, position = self.split(cursor)
+        schedule = jax.tree.map(lambda x: x[0], self.each)
+        row, mask, weight = schedule.draw(key, pack([*epoch, position // word(self.parts)]))
+        start, size = self._bounds(part)
+        real = row < size
+        return Draw(start + xp.minimum(row, size - 1), mask & real, weight * real)
+
+    def _part(self, cursor: Word) -> Word:
+        return cursor[..., 3:] // word(self.each.batch_size)
+
+    def _bounds(self, part: Word) -> Pair:
+        """The first row of a part, and the number of its rows."""
+        size, longer = map(word, divmod(self.row_count, self.parts))
+        return part * size + namespace(part).minimum(part, longer), size + word(part < longer)
+
+
+def _stack(*tables: np.ndarray) -> np.ndarray:
+    """A table with an entry for each class is shorter in a part that lacks one."""
+    shape = np.max([table.shape for table in tables], axis=0).astype(int)
+    stacked = np.zeros((len(tables), *shape), tables[0].dtype)
+    for part, table in enumerate(tables):
+        stacked[part, *map(slice, table.shape)] = table
+    return stacked
