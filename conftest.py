@@ -12,6 +12,7 @@ import jax_sgmc_data as jsd
 
 # The tests compile thousands of tiny programs and run each once.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+jax.config.update("jax_num_cpu_devices", 8)  # Programs that the tests start have one.
 
 # These need the extra `integrations`, and fail without it.
 INTEGRATIONS = ["tests/integrations", "docs/other-libraries.md"]
