@@ -28,6 +28,7 @@ class Advice:
     reason: str
     remarks: list[str]
     budget: Budget
+    block_length: int
 
 
 def advise(found: Survey, batch_size: int | None, memory_limit: int | None) -> Advice:
@@ -41,7 +42,8 @@ def advise(found: Survey, batch_size: int | None, memory_limit: int | None) -> A
     )
     with jax.enable_x64(setting.x64), setting.loader(table) as loader:
         budget = loader._budget
-    room = budget.divide(chains=1, length=budget.block_length(1), devices=1)[1]
+    block = budget.block_length(1)
+    room = budget.divide(chains=1, length=block, devices=1)[1]
     decoded = f"The chunks take {text.size(table.decoded_bytes)} when decoded"
     limit = f"a memory limit of {text.size(budget.total)}"
     long_bands = [band for band in found.bands if band.rows > _FEW_ROWS]
@@ -63,7 +65,7 @@ def advise(found: Survey, batch_size: int | None, memory_limit: int | None) -> A
         )
         if _window_bytes(found, block_size, 1) > room:
             reason += " Even a window of one block is too large for this limit, so it will be slow."
-    return Advice(setting, reason, [*found.notes, *found.loading_notes, *overflow], budget)
+    return Advice(setting, reason, [*found.notes, *found.loading_notes, *overflow], budget, block)
 
 
 def _window_bytes(found: Survey, block_size: int, window: int) -> int:

@@ -50,7 +50,7 @@ def _run(paths: list[str], values: flags.FlagValues) -> dict[str, Any]:
             "sorted. Divide its window by the number of chains."
             + (" To shuffle fully, run convert." if table.decoded_bytes else "")
         )
-    default_block = advice.budget.block_length(1)
+    default_block = advice.block_length
     trials = [
         {
             "loader": setting.kind.__name__,

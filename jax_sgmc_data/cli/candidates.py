@@ -21,8 +21,7 @@ _RUN_BYTES, _RUNS = 2**20, 256
 
 def candidates(table: Table, advice: Advice) -> list[Setting]:
     """Orders that mix better come first, and within an order, the defaults."""
-    setting, budget = advice.setting, advice.budget
-    block = budget.block_length(1)
+    setting, budget, block = advice.setting, advice.budget, advice.block_length
     lengths = [block // 8] if block >= 8 else []
     # Longer blocks may not crowd out the chunks, or the read-ahead.
     if 4 * block * budget.batch_bytes <= budget.total // 32:

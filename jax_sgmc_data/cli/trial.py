@@ -107,14 +107,18 @@ def serve(
 
 
 def _measure(table: Table, setting: Setting, seconds: float) -> Iterator[dict[str, Any]]:
-    """Draws batches in a compiled loop that does nothing else, and yields the figures so far."""
+    """Draws batches in a compiled loop that only adds them up, and yields the figures so far."""
     jax.clear_caches()  # Or a setting would gain from what an earlier one compiled.
 
     @jax.jit
     def draw(loader: Any, state: Any, steps: int) -> Any:
-        batch = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), loader.spec)
-        # The batch is carried out of the loop, so that the compiler cannot skip it.
-        return jax.lax.fori_loop(0, steps, lambda _, x: loader.get_batch(x[0]), (state, batch))
+        def step(_: Any, carry: Any) -> Any:
+            state, batch = loader.get_batch(carry[0])
+            # Every value goes into the result, so that the compiler cannot skip any.
+            return state, jax.tree.map(jnp.add, carry[1], batch)
+
+        total = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), loader.spec)
+        return jax.lax.fori_loop(0, steps, step, (state, total))
 
     start = time.perf_counter()
     with setting.loader(table) as loader:
