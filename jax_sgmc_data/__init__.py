@@ -1,6 +1,6 @@
 """Minibatches from inside compiled JAX code. The names in `__all__` are the public interface."""
 
-from jax_sgmc_data import augment, estimators
+from jax_sgmc_data import augment, estimators, streams
 from jax_sgmc_data.combine import concatenate, zip
 from jax_sgmc_data.compat import DeviceNumpyDataLoader, HDF5Loader, NumpyDataLoader
 from jax_sgmc_data.constructors import (
@@ -55,5 +55,6 @@ __all__ = [
     "from_indexable",
     "from_npy",
     "load",
+    "streams",
     "zip",
 ]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jax_sgmc_data import pipeline
+from jax_sgmc_data import checking, pipeline
 from jax_sgmc_data.arguments import whole_number
 from jax_sgmc_data.loaders.device import DeviceLoader
 from jax_sgmc_data.loaders.host import HostLoader
@@ -18,6 +18,7 @@ from jax_sgmc_data.orders.hashing import Domain
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.sequential import Sequential
 from jax_sgmc_data.orders.view_keys import Permutation
+from jax_sgmc_data.pipeline import step_name
 from jax_sgmc_data.sources import cache, casts
 from jax_sgmc_data.sources.fields import PyTree, describe
 from jax_sgmc_data.sources.foreign import unpack_data
@@ -129,7 +130,7 @@ class Dataset:
 
     def filter(self, fn: Callable[[Any], Any]) -> "Dataset":
         """The rows for which `fn(row)` is true, found now in one pass, in JAX or Python."""
-        step = _named("filter", fn)
+        step = step_name("filter", fn)
         rows = pipeline.matching_rows(self._evaluated("filter"), fn)
         return self._view(rows, step, describe_rows("select", rows))
 
@@ -153,22 +154,25 @@ class Dataset:
 
     def map(self, fn: Callable[[Any], Any]) -> "Dataset":
         """Applies `fn(row)` in JAX, inside the compiled step and after the transfer."""
-        return self._then(_named("map", fn), self._table, Map.of(self._stage, fn, random=False))
+        return self._then(step_name("map", fn), self._table, Map.of(self._stage, fn, random=False))
 
     def random_map(self, fn: Callable[[jax.Array, Any], Any]) -> "Dataset":
         """Like `map`, with `fn(key, row)`. The key follows from the chain and its position."""
-        step = _named("random_map", fn)
+        step = step_name("random_map", fn)
         return self._then(step, self._table, Map.of(self._stage, fn, random=True))
 
-    def map_host(self, fn: Callable[[Any], Any]) -> "Dataset":
-        """Applies `fn(row)` in NumPy or any Python, but not JAX, before the transfer."""
-        step = _named("map_host", fn)
-        return self._then(step, HostMap(self._on_host(step), fn, step, random=False), NOTHING)
+    def map_host(self, fn: Callable[[Any], Any], *, processes: int = 0) -> "Dataset":
+        """Applies `fn(row)` in NumPy or any Python, but not JAX, before the transfer.
 
-    def random_map_host(self, fn: Callable[[np.random.Generator, Any], Any]) -> "Dataset":
+        With `processes`, that many worker processes share the rows, and `fn` must pickle.
+        """
+        return self._host_map(step_name("map_host", fn), fn, False, processes)
+
+    def random_map_host(
+        self, fn: Callable[[np.random.Generator, Any], Any], *, processes: int = 0
+    ) -> "Dataset":
         """Like `map_host`, with `fn(generator, row)`. It needs a `HostLoader`."""
-        step = _named("random_map_host", fn)
-        return self._then(step, HostMap(self._on_host(step), fn, step, random=True), NOTHING)
+        return self._host_map(step_name("random_map_host", fn), fn, True, processes)
 
     def astype(self, dtypes: Any) -> "Dataset":
         """Converts all fields to one type, or those that a dict or tuple of types names.
@@ -200,11 +204,38 @@ class Dataset:
     ) -> Epochs:
         """Batches for a Python loop, from a loader for where the rows already are.
 
-        `options` are those of `iterate` and of `HostLoader`.
+        `options` are those of `iterate` and of `HostLoader`. `sharding` goes to either loader.
         """
         loop = {name: options.pop(name) for name in _ITERATE_OPTIONS if name in options}
-        make = DeviceLoader if self._table.on_device and not options else HostLoader
+        for_host = options.keys() - {"sharding"}
+        make = DeviceLoader if self._table.on_device and not for_host else HostLoader
         return make(self, n, order=order, **options).iterate(seed, **loop)
+
+    def check(
+        self,
+        *,
+        max_samples: int = 100,
+        handle_errors: bool = False,
+        print_fn: Callable[[str], Any] = print,
+    ) -> None:
+        """Reads the first rows one by one, with all maps, and prints what came.
+
+        Args:
+            max_samples: The most rows to try.
+            handle_errors: Counts errors by type and place. Otherwise the first is raised.
+            print_fn: Takes each line of the report.
+
+        >>> jsd.from_arrays({"x": np.float32([[1, 2], [3, np.nan]])}).check()
+        from_arrays: 2 sample(s), 0 error(s)
+          field 'x': float32[2], 1 non-finite value(s)
+          the first took ... s, then ... a second
+        """
+        rows = pipeline.tried_rows(self._table, self._stage)
+        checking.check(self._recipe, rows, max_samples, handle_errors, print_fn)
+
+    def _host_map(self, step: str, fn: Any, random: bool, processes: int) -> "Dataset":
+        processes = whole_number("processes", processes, 0)
+        return self._then(step, HostMap(self._on_host(step), fn, step, random, processes), NOTHING)
 
     def _then(self, step: str, table: Table, stage: Stage) -> "Dataset":
         return Dataset._of(table, f"{self._recipe}.{step}", stage)
@@ -242,9 +273,3 @@ class Dataset:
 
 
 _ITERATE_OPTIONS = ("information", "progress", "device")
-
-
-def _named(method: str, fn: Any) -> str:
-    if not callable(fn):
-        raise TypeError(f"{method} takes a function, but got {fn!r}.")
-    return f"{method}({getattr(fn, '__name__', type(fn).__name__)})"

@@ -1,13 +1,15 @@
-"""Evaluates a dataset's JAX maps outside a loader, for `read`, `filter` and `cache`."""
+"""Evaluates a dataset's JAX maps outside a loader, for `read`, `filter`, `cache` and `check`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from jax_sgmc_data.failures import Failure, attempt
 from jax_sgmc_data.loaders.maps import map_rows, mapped_spec
+from jax_sgmc_data.orders.view_keys import fold_words
 from jax_sgmc_data.sources.fields import PyTree, device_spec, narrow_all
 from jax_sgmc_data.sources.host_maps import each_row
 from jax_sgmc_data.sources.seeds import Seeds
@@ -16,6 +18,13 @@ from jax_sgmc_data.sources.stages import NOTHING, Stage
 from jax_sgmc_data.sources.sweep import sweep
 
 _map_rows = jax.jit(map_rows, static_argnums=0)
+
+
+def step_name(method: str, fn: Any) -> str:
+    """How a recipe shows a method that takes a function. Refuses anything else."""
+    if not callable(fn):
+        raise TypeError(f"{method} takes a function, but got {fn!r}.")
+    return f"{method}({getattr(fn, '__name__', type(fn).__name__)})"
 
 
 def row_spec(table: Table, stage: Stage) -> PyTree:
@@ -42,6 +51,17 @@ class Evaluated(Derived):
         rows = self._table.read_as(indices, device_spec(self._table.spec))
         rows = _in_few_shapes(self._run, rows, len(indices))
         return narrow_all(rows, spec)
+
+
+def tried_rows(table: Table, stage: Stage) -> Iterator[PyTree | Failure]:
+    """Each row in the types that a loader gives, or its error. Random maps get a fixed key."""
+    spec, seeds = device_spec(table.spec), Seeds(np.zeros((1, 2), np.uint32), 0, fold_words)
+
+    def read(index: int) -> PyTree:
+        rows = table.read_as(np.array([index]), spec, seeds)
+        return each_row(rows if stage is NOTHING else jax.device_get(_map_rows(stage, rows)))[0]
+
+    return (attempt(read, index) for index in range(len(table)))
 
 
 def matching_rows(table: Table, fn: Callable[[Any], Any]) -> np.ndarray:

@@ -16,6 +16,7 @@ PACKAGE = Path(jsd.__file__).parent
 EXTRAS = {
     *("anndata", "blackjax", "datasets", "hdf5plugin", "hdf5storage", "jax_sgmc", "matplotlib"),
     *("netCDF4", "numpyro", "optax", "orbax", "pandas", "pytest", "scipy", "sklearn", "tables"),
+    *("tensorflow", "torch"),
 }
 
 # Prints what the statement in its argument changes, beyond what importing JAX does.
@@ -98,10 +99,15 @@ def backward_imports(module, source):
     """Imports must point from the rest to `loaders`, and from there to `orders` and `sources`."""
     part = module.split(".")[1]
     imported = imported_parts(module, source) - {part}
-    ground = {"arguments", "frozen"}
+    ground = {"arguments", "failures", "frozen", "padding"}
+    below_loaders = ground | {"orders", "sources", "workers"}
     allowed = {
-        **dict.fromkeys([*ground, "orders", "sources"], ground),
-        "loaders": ground | {"orders", "sources"},
+        **dict.fromkeys([*ground, "orders", "workers"], ground),
+        "sources": ground | {"workers"},
+        "loaders": below_loaders,
+        **dict.fromkeys(
+            ["checking", "dataset", "pipeline"], imported - {"cli", "compat", "streams"}
+        ),
         "__init__": imported - {"cli"},
         "__main__": {"cli"},
     }
@@ -122,6 +128,10 @@ def test_imports_point_one_way():
         ("sources.__init__", "from .. import orders", "orders"),
         ("loaders.host", "import jax_sgmc_data.dataset", "dataset"),
         ("loaders.host", "import jax_sgmc_data as jsd", "__init__"),
+        ("workers.pool", "from jax_sgmc_data.sources.fields import narrow", "sources"),
+        ("padding", "from jax_sgmc_data.streams import collate", "streams"),
+        ("sources.host_maps", "from jax_sgmc_data.streams.parallel import Parallel", "streams"),
+        ("dataset", "from jax_sgmc_data import streams", "streams"),
         ("dataset", "from jax_sgmc_data import compat", "compat"),
         ("__init__", "from jax_sgmc_data.cli import main", "cli"),
     ],
@@ -131,4 +141,5 @@ def test_an_import_against_the_direction_would_be_seen(module, source, part):
 
 
 def test_every_public_name_exists_and_is_documented():
-    assert [name for name in jsd.__all__ if not getattr(jsd, name).__doc__] == []
+    for module in (jsd, jsd.streams):
+        assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []

@@ -14,6 +14,7 @@ from jax_sgmc_data.compat.abstract import HostDataLoader
 from jax_sgmc_data.loaders.callback import any_lane
 from jax_sgmc_data.loaders.state import MiniBatchInformation
 from jax_sgmc_data.sources.fields import PyTree, device_spec, map_fields, narrow
+from jax_sgmc_data.streams.relay import take_batch
 
 
 class CacheState(NamedTuple):
@@ -88,7 +89,7 @@ class Feed(abc.ABC):
         line = state.current_line
         if isinstance(line, jax.core.Tracer) or int(line) >= self.cache_size:
             state = self._compiled_refill(state, device_count)
-        line, (batch, mask) = _take(state.current_line, (state.cached_batches, state.valid))
+        line, (batch, mask) = take_batch(state.current_line, (state.cached_batches, state.valid))
         info = MiniBatchInformation(self._info.observation_count, mask, self._info.batch_size)
         return state._replace(current_line=line), (batch, info) if information else batch
 
@@ -129,12 +130,6 @@ class Feed(abc.ABC):
                 f"from {self.block_spec[1].shape}. Use a state from its own init_fn, and jax.vmap "
                 "for a stack of them."
             )
-
-
-@jax.jit
-def _take(line: jax.Array, block: PyTree) -> tuple[jax.Array, PyTree]:
-    slot = line.astype(jnp.uint32)  # Saves the kernel that wraps a negative index.
-    return line + 1, jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, slot, 0, False), block)
 
 
 def _check_device_count(device_count: int) -> None:

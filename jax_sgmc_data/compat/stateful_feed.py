@@ -1,7 +1,5 @@
 """Blocks of a user's own host loader, which moves on with every `get_batches`."""
 
-import collections
-import functools
 import threading
 import warnings
 from collections.abc import Callable
@@ -14,39 +12,38 @@ from jax.experimental import io_callback
 from jax_sgmc_data.compat.abstract import HostDataLoader
 from jax_sgmc_data.compat.cache import CacheState, Feed, tree_dtype_struct
 from jax_sgmc_data.sources.fields import PyTree
-
-_COUNT = jax.ShapeDtypeStruct((), np.int32)
+from jax_sgmc_data.streams.relay import TOKEN, Relay
 
 # One for all feeds, since several may share a loader that is not safe under threads.
 _lock = threading.RLock()
 
 
 class StatefulFeed(Feed):
-    """Calls `get_batches` through `io_callback`. A state's token shows whether it is the latest."""
+    """Calls `get_batches` through a `Relay`."""
 
     def __init__(self, loader: HostDataLoader, cache_size: int, mb_size: int, strict: bool) -> None:
         super().__init__(loader, cache_size, mb_size)
         self._strict = strict
-        self._served: collections.Counter[int] = collections.Counter()
-        self._for_replicas: dict[tuple[int, int], list[Any]] = {}
+        # Not ordered, since jax-sgmc's users run these chains on several devices.
+        self._relay = Relay(self._read, self._report_old_state, _lock, ordered=False)
         self._idle: list[tuple[int, int]] = []
         self._lent_blocks: dict[int, PyTree] = {}
 
     def start(self, ordered: bool, **options: Any) -> CacheState:
         with _lock, jax.ensure_compile_time_eval():
             chain_id = self._register(ordered, options)
-            block, token = self._read(chain_id)
+            block, token = self._relay.read(chain_id)
         return jax.device_put(self._new_state(block, chain_id, token=token))
 
     def release(self) -> None:
         with _lock:
-            self._for_replicas.clear()
+            self._relay.release()
             self._idle.clear()
             self._lent_blocks.clear()
 
     def borrow(self, run: Callable[[CacheState], tuple[CacheState, Any]]) -> Any:
         """The result of a full pass `run` on an ordered chain that no other pass is using."""
-        spec = tree_dtype_struct(self._new_state(self.block_spec, 0, token=_COUNT))
+        spec = tree_dtype_struct(self._new_state(self.block_spec, 0, token=TOKEN))
         state, result = run(io_callback(self._lend, spec))
         # The host still has the block. As an argument, a large one could deadlock.
         io_callback(self._take_back, None, state.chain_id, state.current_line)
@@ -58,8 +55,8 @@ class StatefulFeed(Feed):
                 chain_id, line = self._idle.pop()
             else:
                 chain_id, line = self._register(True, {}), 0
-                self._lent_blocks[chain_id] = self._read(chain_id)[0]
-            token = np.int32(self._served[chain_id])
+                self._lent_blocks[chain_id] = self._relay.read(chain_id)[0]
+            token = self._relay.token(chain_id)
             return self._new_state(self._lent_blocks[chain_id], chain_id, line, token=token)
 
     def _take_back(self, *request: Any) -> None:
@@ -70,23 +67,10 @@ class StatefulFeed(Feed):
 
     def _fetch(self, state: CacheState, needed: jax.Array, device_count: int) -> CacheState:
         # It is always needed: JAX refuses to vmap a cond that holds an io_callback.
-        serve = functools.partial(self._serve, device_count)
-        (rows, mask), token = io_callback(
-            serve, (self.block_spec, _COUNT), state.chain_id, state.token
+        (rows, mask), token = self._relay.fetch(
+            self.block_spec, state.chain_id, state.token, copies=device_count
         )
         return state._replace(cached_batches=rows, valid=mask, token=token)
-
-    def _serve(self, device_count: int, *request: Any) -> tuple[PyTree, np.int32]:
-        chain_id, token = (int(np.asarray(x)) for x in request)
-        with _lock:
-            answers = self._for_replicas.pop((chain_id, token), None)
-            if answers is None:
-                if token != self._served[chain_id]:
-                    self._report_old_state(chain_id)
-                answers = [self._read(chain_id)] * device_count
-            if len(answers) > 1:
-                self._for_replicas[chain_id, token] = answers[1:]
-            return answers[0]
 
     def _report_old_state(self, chain_id: int) -> None:
         message = (
@@ -98,7 +82,7 @@ class StatefulFeed(Feed):
             raise RuntimeError(message)
         warnings.warn(message, stacklevel=1)
 
-    def _read(self, chain_id: int) -> tuple[PyTree, np.int32]:
+    def _read(self, chain_id: int) -> PyTree:
         rows, mask = self.loader.get_batches(chain_id)
         if mask is None:
             mask = np.ones(self.block_spec[1].shape, bool)
@@ -111,7 +95,6 @@ class StatefulFeed(Feed):
                 f"{found}, but its _format promises {promised}."
             )
         block = self._fitted(block[0]), block[1]
-        self._served[chain_id] += 1
         if chain_id in self._lent_blocks:
             self._lent_blocks[chain_id] = block
-        return block, np.int32(self._served[chain_id])
+        return block

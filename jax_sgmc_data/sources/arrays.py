@@ -82,7 +82,12 @@ def as_row(row: PyTree) -> PyTree:
             raise ValueError(f"{field_name(path)} holds {kind}, which JAX cannot. Leave it out.")
         return array
 
-    return jax.tree.map_with_path(convert, row, is_leaf=lambda x: type(x) is list and _is_values(x))
+    return jax.tree.map_with_path(convert, row, is_leaf=is_list_of_values)
+
+
+def is_list_of_values(node: Any) -> bool:
+    """Whether a part of a row is a list that stands for one array, not for several fields."""
+    return type(node) is list and _is_values(node)
 
 
 def as_arrays(tree: PyTree) -> PyTree:

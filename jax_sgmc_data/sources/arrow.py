@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_sgmc_data.padding import check_lengths, length_mask, pad
 from jax_sgmc_data.sources.columns import Column
-from jax_sgmc_data.sources.fields import row_bytes
-from jax_sgmc_data.sources.padding import check_lengths, length_mask, pad
+from jax_sgmc_data.sources.fields import fill_value, row_bytes
 from jax_sgmc_data.sources.source import CHEAP_BYTES, slabs
 
 
@@ -94,7 +94,8 @@ class ArrowColumn(Column):
         if self._pad_to is None:
             return _numpy(array).reshape(len(indices), *self.spec.shape)
         values = _numpy(array).reshape(levels[0].sum(), *self.spec.shape[1:])
-        return pad(self.name, values, levels[0], self._pad_to, self._pad_value)
+        fill = fill_value(self.name, self._pad_value, values.dtype)
+        return pad(values, levels[0], self._pad_to, fill)
 
     def _first_shape(self, depth: int) -> list[int]:
         """The length of the first list at each depth. An empty row has none below it."""

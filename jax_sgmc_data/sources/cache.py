@@ -8,7 +8,7 @@ import glob
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 import jax
 import numpy as np
@@ -48,65 +48,97 @@ def in_memory(table: Table) -> Cached:
     return Cached(map_fields(ArrayColumn, arrays), table.fingerprint())
 
 
-def on_disk(table: Table, folder: str | os.PathLike[str], version: Any) -> Cached:
-    """All rows of `table` in a file in `folder`, which is written unless it is up to date."""
-    folder = os.path.abspath(os.path.expanduser(folder))
+def on_disk(table: Table, path: str | os.PathLike[str], version: Any) -> Cached:
+    """All rows of `table` in a file in the folder `path`, written unless it is up to date."""
+    folder = checked_folder(path)
+    layout = Layout(folder, table.spec, len(table), table.fingerprint(), version)
+    if not layout.is_current():
+        with only_writer(folder):
+            # Another process may have written it while this one waited.
+            if not layout.is_current():
+                with layout.writing() as file:
+                    _write_rows(table, file, layout.offsets)
+    return layout.open()
+
+
+def checked_folder(path: str | os.PathLike[str]) -> str:
+    """The absolute path of a cache's folder, which need not exist yet."""
+    folder = os.path.abspath(os.path.expanduser(path))
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise NotADirectoryError(f"{folder} is a file, but a cache needs a folder. Name another.")
-    path, manifest = os.path.join(folder, FILE_NAME), _manifest(table, version)
-    offsets = [_aligned(len(manifest))]
-    for field in jax.tree.leaves(table.spec):
-        offsets.append(_aligned(offsets[-1] + len(table) * row_bytes(field)))
-    if not _is_current(path, manifest, offsets[-1]):
-        os.makedirs(folder, exist_ok=True)
-        with _only_writer(folder):
-            # Another process may have written it while this one waited.
-            if not _is_current(path, manifest, offsets[-1]):
-                _write(table, path, manifest, offsets)
-    file, starts = File(path), iter(offsets)
-    if not _is_current(path, manifest, offsets[-1]):
-        raise OSError(f"{folder} is also the cache of another pipeline. Give each its own folder.")
-
-    def column(name: str, field: jax.ShapeDtypeStruct) -> Column:
-        stored = StoredArray(file, next(starts), (len(table), *field.shape), field.dtype, "C")
-        return MappedColumn(name, stored, ())
-
-    return Cached(map_fields(column, table.spec), table.fingerprint())
+    return folder
 
 
-def _manifest(table: Table, version: Any) -> bytes:
-    if not isinstance(version, str | int | float | None):
-        raise TypeError(f"version must be a string or a number, but is {version!r}.")
-    fields = [
-        {"path": jax.tree_util.keystr(path, simple=True, separator="/"), "shape": field.shape}
-        | {"dtype": field.dtype.name}
-        for path, field in jax.tree.leaves_with_path(table.spec)
-    ]
-    manifest = {
-        "jax_sgmc_data_cache": FORMAT,
-        "version": version,
-        "fingerprint": table.fingerprint(),
-        "rows": len(table),
-        "fields": fields,
-    }
-    return json.dumps(manifest).encode() + b"\n"
+class Layout:
+    """The file of one cache. `offsets` holds where each field starts, and then the file's size."""
+
+    def __init__(
+        self, folder: str, spec: PyTree, row_count: int, fingerprint: str, version: Any
+    ) -> None:
+        if not isinstance(version, str | int | float | None):
+            raise TypeError(f"version must be a string or a number, but is {version!r}.")
+        self._folder, self._path = folder, os.path.join(folder, FILE_NAME)
+        self._spec, self._row_count, self._fingerprint = spec, row_count, fingerprint
+        fields = [
+            {"path": jax.tree_util.keystr(path, simple=True, separator="/"), "shape": field.shape}
+            | {"dtype": field.dtype.name}
+            for path, field in jax.tree.leaves_with_path(spec)
+        ]
+        manifest = {
+            "jax_sgmc_data_cache": FORMAT,
+            "version": version,
+            "fingerprint": fingerprint,
+            "rows": row_count,
+            "fields": fields,
+        }
+        self._manifest = json.dumps(manifest).encode() + b"\n"
+        self.offsets = [_aligned(len(self._manifest))]
+        for field in jax.tree.leaves(spec):
+            self.offsets.append(_aligned(self.offsets[-1] + row_count * row_bytes(field)))
+
+    def is_current(self) -> bool:
+        with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:
+            whole = os.fstat(file.fileno()).st_size == self.offsets[-1]
+            return whole and file.read(len(self._manifest)) == self._manifest
+        return False
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[IO[bytes]]:
+        """The new file, for the caller to put the rows in."""
+        try:
+            with replacing(self._path) as file:
+                file.write(self._manifest)
+                yield file
+                file.truncate(self.offsets[-1])
+        except OSError as error:
+            size = self.offsets[-1]
+            error.add_note(f"The cache {self._path} was not written. It needs {size} bytes.")
+            raise
+
+    def open(self) -> Cached:
+        file, starts = File(self._path), iter(self.offsets)
+        if not self.is_current():
+            raise OSError(
+                f"{self._folder} is also the cache of another pipeline. Give each its own folder."
+            )
+
+        def column(name: str, field: jax.ShapeDtypeStruct) -> Column:
+            shape = (self._row_count, *field.shape)
+            return MappedColumn(name, StoredArray(file, next(starts), shape, field.dtype, "C"), ())
+
+        return Cached(map_fields(column, self._spec), self._fingerprint)
 
 
 def _aligned(offset: int) -> int:
     return -(-offset // _ALIGNMENT) * _ALIGNMENT
 
 
-def _is_current(path: str, manifest: bytes, size: int) -> bool:
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        return os.fstat(file.fileno()).st_size == size and file.read(len(manifest)) == manifest
-    return False
-
-
 @contextlib.contextmanager
-def _only_writer(folder: str) -> Iterator[None]:
+def only_writer(folder: str) -> Iterator[None]:
     """Waits for other writers, and removes what killed ones left."""
     import fcntl
 
+    os.makedirs(folder, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         # Some network file systems have no locks. Each writer then finishes its own file.
@@ -120,24 +152,18 @@ def _only_writer(folder: str) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _with_progress(table: Table) -> Iterator[tuple[np.ndarray, PyTree]]:
+def progress_bar(row_count: int | None) -> Any:
+    """A bar that shows once a build has taken a second."""
     from tqdm.auto import tqdm
 
-    with tqdm(total=len(table), desc="cache", unit="row", delay=1) as bar:
+    return tqdm(total=row_count, desc="cache", unit="row", delay=1)
+
+
+def _with_progress(table: Table) -> Iterator[tuple[np.ndarray, PyTree]]:
+    with progress_bar(len(table)) as bar:
         for indices, rows in sweep(table, table.spec):
             yield indices, rows
             bar.update(len(indices))
-
-
-def _write(table: Table, path: str, manifest: bytes, offsets: list[int]) -> None:
-    try:
-        with replacing(path) as file:
-            file.write(manifest)
-            _write_rows(table, file, offsets)
-            file.truncate(offsets[-1])
-    except OSError as error:
-        error.add_note(f"The cache {path} was not written. It needs {offsets[-1]} bytes.")
-        raise
 
 
 def _write_rows(table: Table, file: Any, offsets: list[int]) -> None:

@@ -92,6 +92,11 @@ def narrow(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return result
 
 
+def fill_value(name: str, pad_value: Any, dtype: np.dtype) -> Any:
+    """`pad_value` in the type of the field that it fills up."""
+    return narrow(f"the pad_value of {name}", np.array([pad_value]), dtype)[0]
+
+
 def narrow_all(rows: PyTree, spec: PyTree) -> PyTree:
     """`narrow` for each field."""
     return map_fields(lambda name, x, field: narrow(name, x, field.dtype), rows, spec)

@@ -1,5 +1,7 @@
 """Work on rows in Python, before they cross to the device."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ from jax_sgmc_data.sources.arrays import as_row
 from jax_sgmc_data.sources.fields import PyTree, describe, map_fields, narrow, narrow_all, native
 from jax_sgmc_data.sources.seeds import Seeds
 from jax_sgmc_data.sources.source import Derived, Table
+from jax_sgmc_data.workers.mapping import ProcessMap
 
 
 def each_row(rows: PyTree) -> list[PyTree]:
@@ -21,9 +24,13 @@ def each_row(rows: PyTree) -> list[PyTree]:
 class HostMap(Derived):
     """`fn(row)` or, if `random`, `fn(generator, row)`. It runs once on row 0 to learn the spec."""
 
-    def __init__(self, base: Table, fn: Callable[..., Any], name: str, random: bool) -> None:
+    def __init__(
+        self, base: Table, fn: Callable[..., Any], name: str, random: bool, processes: int = 0
+    ) -> None:
         super().__init__([base])
-        self._base, self._fn, self._random = base, fn, random
+        self._base, self._random = base, random
+        self._apply = functools.partial(_apply, name, fn)
+        self._processes: ProcessMap | None = None
         self.random_maps += random
         self.on_device = False
         self._name = name
@@ -34,6 +41,8 @@ class HostMap(Derived):
         self.spec = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, native(x.dtype)), first)
         if not jax.tree.leaves(self.spec):
             raise ValueError(f"{self._name} returned {first!r}. It must return the new row.")
+        if processes:
+            self._processes = ProcessMap(name, self._apply, processes)
 
     def __len__(self) -> int:
         return len(self._base)
@@ -66,19 +75,40 @@ class HostMap(Derived):
     def check_fits(self, spec: PyTree) -> None:
         """Does not check ahead, which would run `fn` on every row."""
 
+    def close(self) -> None:
+        if self._processes:
+            self._processes.close()
+        super().close()
+
     def _results(self, indices: np.ndarray, seeds: Seeds | None) -> list[PyTree]:
-        rows = each_row(self._base.read_as(indices, self._base.spec, seeds))
-        words = seeds.for_map(self._base.random_maps).tolist() if self._random and seeds else None
-        results = []
-        for i, row in enumerate(rows):
-            generator = [] if words is None else [np.random.Generator(np.random.PCG64(words[i]))]
-            try:
-                # Copied, since the function may fill one buffer again for the next row.
-                results.append(jax.tree.map(np.array, as_row(self._fn(*generator, row))))
-            except Exception as error:
-                error.add_note(f"in {self._name}, on row {indices[i]}")
-                raise
-        return results
+        rows = self._base.read_as(indices, self._base.spec, seeds)
+        words = seeds.for_map(self._base.random_maps) if self._random and seeds else None
+        work = rows, indices, words
+        if not self._processes or not len(indices):
+            return self._apply(*work)
+        size = -(-len(indices) // self._processes.count)
+        shares = [
+            jax.tree.map(operator.itemgetter(slice(start, start + size)), work)
+            for start in range(0, len(indices), size)
+        ]
+        return [row for share in self._processes(shares) for row in share]
+
+
+def _apply(
+    name: str, fn: Callable[..., Any], rows: PyTree, indices: np.ndarray, words: np.ndarray | None
+) -> list[PyTree]:
+    results = []
+    for i, row in enumerate(each_row(rows)):
+        generator = (
+            [] if words is None else [np.random.Generator(np.random.PCG64(words[i].tolist()))]
+        )
+        try:
+            # Copied, since the function may fill one buffer again for the next row.
+            results.append(jax.tree.map(np.array, as_row(fn(*generator, row))))
+        except Exception as error:
+            error.add_note(f"in {name}, on row {indices[i]}")
+            raise
+    return results
 
 
 def _unhashed(words: np.ndarray, kind: int, number: np.ndarray) -> np.ndarray:

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_sgmc_data.padding import check_lengths
 from jax_sgmc_data.sources.arrow import ArrowRows
 from jax_sgmc_data.sources.columns import Column
-from jax_sgmc_data.sources.padding import check_lengths
 
 # Each call rewrites the tokenizer's settings. It spreads a batch over the cores by itself.
 _one_at_a_time = threading.Lock()

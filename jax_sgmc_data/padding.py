@@ -1,0 +1,61 @@
+"""Rows of different lengths, brought to one length with a mask."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def length_mask(lengths: np.ndarray, sizes: int | Sequence[int], left: bool = False) -> np.ndarray:
+    """For each row, which places hold one of its values when it is padded to `sizes`.
+
+    `lengths` has one entry a row or, for several sizes, one for each row and axis.
+    """
+    sizes = np.atleast_1d(sizes).tolist()
+    mask = np.ones(len(lengths), bool)
+    for axis, (size, own) in enumerate(zip(sizes, np.atleast_2d(lengths.T), strict=True)):
+        places = np.arange(size)[::-1] if left else np.arange(size)
+        mask = mask[..., None] & (places < own.reshape(-1, *[1] * (axis + 1)))
+    return mask
+
+
+def check_lengths(name: str, lengths: np.ndarray, length: int, indices: np.ndarray) -> None:
+    """Refuses a row that is longer than `length`. `indices` are the numbers of the rows."""
+    if lengths.max(initial=0) > length:
+        longest = lengths.argmax()
+        raise ValueError(
+            f"{name} has length {lengths[longest]} in row {indices[longest]}, but pad_to is "
+            f"{length}. Raise pad_to, or pass truncate=True to cut such rows short."
+        )
+
+
+def pad(
+    values: np.ndarray,
+    lengths: np.ndarray,
+    sizes: int | Sequence[int],
+    fill: Any = 0,
+    left: bool = False,
+) -> np.ndarray:
+    """Rows that lie end to end in `values`, each filled up to `sizes` or cut short at its end.
+
+    The axes that `sizes` stands for are flattened into the first axis of `values`.
+
+    >>> pad(np.array([1, 0, 3]), np.array([2, 1]), 3).tolist()
+    [[1, 0, 0], [3, 0, 0]]
+    """
+    if (lengths > sizes).any():
+        values = values[_kept(lengths.reshape(len(lengths), -1), np.atleast_1d(sizes))]
+    mask = length_mask(lengths, sizes, left)
+    padded = np.full((*mask.shape, *values.shape[1:]), fill, values.dtype)
+    padded[mask] = values
+    return padded
+
+
+def _kept(lengths: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The places in the flattened rows of the values that lie within `sizes`."""
+    row, *coordinates = np.nonzero(length_mask(lengths, sizes.tolist()))
+    within = np.zeros_like(row)
+    for own, coordinate in zip(lengths.T, coordinates, strict=True):
+        within = within * own[row] + coordinate
+    counts = lengths.prod(axis=1)
+    return (np.cumsum(counts) - counts)[row] + within

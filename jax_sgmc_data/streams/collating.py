@@ -1,0 +1,220 @@
+"""Stacks items into a batch, and pads those of different lengths."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tree
+
+from jax_sgmc_data import padding
+from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.sources.fields import PyTree, field_name, fill_value
+from jax_sgmc_data.streams.structure import Path, columns, joined_type, option_name
+
+
+def collate(
+    items: Iterable[PyTree],
+    pad: bool | Sequence[str] = False,
+    *,
+    pad_to: int | Sequence[int] | Mapping[str, Any] | None = None,
+    pad_value: float | Mapping[str, float] = 0,
+    pad_side: str = "right",
+    pad_axis: int | None = 0,
+    truncate: bool = False,
+) -> PyTree:
+    """One batch of NumPy arrays from items of the same nested structure.
+
+    A padded field `x` of a dict comes with a boolean field `x_mask`. Any other padded field becomes
+    the pair `(values, mask)`. A mask has the batch's axis and the padded axes.
+
+    Args:
+        items: Numbers, arrays and lists of numbers, in any dicts and tuples.
+        pad: True pads every field that has `pad_axis`. Or the names of some, such as `["a/b"]`.
+        pad_to: The length, one for each axis, or a dict of those by name. It implies `pad`. By
+            default, the longest of these items.
+        pad_value: What fills a field up, or a dict of that by name.
+        pad_side: Where the padding goes: `"right"` or `"left"`.
+        pad_axis: The axis of an item to pad, or None for all.
+        truncate: Whether to cut the end off what is longer than `pad_to`, which is otherwise an
+            error.
+
+    >>> batch = collate([{"x": [1, 0], "y": 5}, {"x": [3], "y": 6}], pad=True)
+    >>> batch["x"].tolist(), batch["x_mask"].tolist(), batch["y"].tolist()
+    ([[1, 0], [3, 0]], [[True, True], [True, False]], [5, 6])
+    """
+    if isinstance(items, Mapping):
+        raise TypeError("collate takes a list of items, but got a dict. Pass [item] for one item.")
+    return Collator(pad, pad_to, pad_value, pad_side, pad_axis, truncate)(list(items))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Padded:
+    values: np.ndarray
+    mask: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Collator:
+    """The options of `collate`, checked once."""
+
+    pad: Any = False
+    pad_to: Any = None
+    pad_value: Any = 0
+    pad_side: str = "right"
+    pad_axis: int | None = 0
+    truncate: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pad, bool | list | tuple):
+            raise TypeError(
+                f"pad must be True, False or a list of field names, but is {self.pad!r}. Pass a "
+                "length as pad_to."
+            )
+        if self.pad_side not in ("left", "right"):
+            raise ValueError(f"pad_side must be 'left' or 'right', but is {self.pad_side!r}.")
+        if self.pad_axis is not None:
+            whole_number("pad_axis", self.pad_axis, -64, 64)
+        for sizes in self.pad_to.values() if isinstance(self.pad_to, Mapping) else [self.pad_to]:
+            for size in [] if sizes is None else tree.flatten(sizes):
+                whole_number("pad_to", size)
+
+    def __call__(self, items: Sequence[PyTree], real: int | None = None) -> PyTree:
+        """The batch. The masks of the items after the first `real` are false."""
+        if not items:
+            raise ValueError("collate got no items, but needs one to learn the fields.")
+        skeleton, fields = columns(items)
+        padded = self.padded_paths(fields)
+        stacked = [
+            self._padded(path, values, real) if path in padded else _stacked(path, values)
+            for path, values in fields.items()
+        ]
+        batch = tree.unflatten_as(skeleton, stacked)
+        return tree.traverse(_with_masks, batch) if padded else batch
+
+    def padded_paths(self, fields: Mapping[Path, Sequence[Any]]) -> list[Path]:
+        """Which of `fields` are to be padded."""
+        if not self.pad and self.pad_to is None:
+            return []
+        paths = {option_name(path): path for path in fields}
+        for option in ("pad", "pad_to", "pad_value"):
+            names = getattr(self, option)
+            if isinstance(names, Mapping if option != "pad" else list | tuple) and (
+                unknown := [name for name in names if str(name) not in paths]
+            ):
+                raise ValueError(f"{option} names {unknown}, but the fields are {list(paths)}.")
+        named = [] if isinstance(self.pad, bool) else list(self.pad)
+        named += list(self.pad_to) if isinstance(self.pad_to, Mapping) else []
+        chosen = [paths[str(name)] for name in named]
+        if self.pad is True or not named:
+            chosen += [path for path, values in fields.items() if self._has_axis(values[0])]
+        return chosen
+
+    def _has_axis(self, value: Any) -> bool:
+        axis, ndim = self.pad_axis or 0, _array((), value).ndim
+        return -ndim <= axis < ndim
+
+    def _padded(self, path: Path, values: Sequence[Any], real: int | None) -> _Padded:
+        name, arrays = field_name(path), [_array(path, value) for value in values]
+        ndim = max(array.ndim for array in arrays)
+        if not all(map(self._has_axis, arrays)):
+            raise ValueError(
+                f"{name} has no axis {self.pad_axis or 0} to pad. Leave it out of pad."
+            )
+        axes = list(range(ndim)) if self.pad_axis is None else [self.pad_axis % ndim]
+        others = [axis for axis in range(ndim) if axis not in axes]
+        model = next(x for x in arrays if x.ndim == ndim)
+        rest = [model.shape[axis] for axis in others]
+        for i, array in enumerate(arrays):
+            if array.shape == (0,) and ndim > 1:  # An empty list shows only one of its axes.
+                arrays[i] = np.empty([0 if a in axes else model.shape[a] for a in range(ndim)])
+            elif array.ndim != ndim or [array.shape[axis] for axis in others] != rest:
+                raise ValueError(
+                    f"{name} has the shapes {model.shape} and {array.shape}, which padding on axis "
+                    f"{axes} cannot make equal. With pad_axis=None, all axes are padded."
+                )
+        lengths = np.array([array.shape for array in arrays])[:, axes]
+        sizes = self._sizes(path, lengths)
+        value = _for_field(self.pad_value, path, 0)
+        dtype, left = joined_type(values, arrays, value), self.pad_side == "left"
+        if axes[0]:
+            arrays = [np.moveaxis(array, axes[0], 0) for array in arrays]
+        flat = [x.reshape(n, *rest) for x, n in zip(arrays, lengths.prod(1).tolist(), strict=True)]
+        joined = np.concatenate(flat, dtype=dtype, casting="unsafe")
+        result = padding.pad(joined, lengths, sizes, fill_value(name, value, dtype), left)
+        mask = padding.length_mask(lengths, sizes, left)
+        mask[len(mask) if real is None else real :] = False
+        return _Padded(np.ascontiguousarray(np.moveaxis(result, 1, axes[0] + 1)), mask)
+
+    def _sizes(self, path: Path, lengths: np.ndarray) -> list[int]:
+        wanted, count = _for_field(self.pad_to, path, None), lengths.shape[1]
+        if wanted is None:
+            return lengths.max(axis=0).tolist()
+        sizes = list(wanted) if isinstance(wanted, Sequence) else [wanted] * count
+        if len(sizes) != count:
+            raise ValueError(
+                f"pad_to has {len(sizes)} length(s), but {field_name(path)} is padded on {count} "
+                "axis or axes. Give one for each; with pad_axis=None, all axes are padded."
+            )
+        for own, size in () if self.truncate else zip(lengths.T, sizes, strict=True):
+            padding.check_lengths(field_name(path), own, size, np.arange(len(own)))
+        return sizes
+
+
+def _for_field(option: Any, path: Path, default: Any) -> Any:
+    if not isinstance(option, Mapping):
+        return option
+    return {str(name): value for name, value in option.items()}.get(option_name(path), default)
+
+
+def _array(path: Path, value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(
+            f"{field_name(path)} holds lists of different lengths within one item. Make an array "
+            "of it first, for example with collate(lists, pad=True)."
+        ) from error
+
+
+def _stacked(path: Path, values: Sequence[Any]) -> np.ndarray | None:
+    if isinstance(values[0], str | bytes):
+        return np.array(values, object)  # NumPy's own strings lose their trailing zeros.
+    if values[0] is None and all(value is None for value in values):
+        return None
+    try:
+        stacked = np.array(values)
+    except (TypeError, ValueError):  # Also for scalar tensors of some types.
+        arrays = [_array(path, value) for value in values]
+        for i, array in enumerate(arrays):
+            if array.shape != arrays[0].shape:
+                raise ValueError(
+                    f"{field_name(path)} has shape {arrays[0].shape} in item 0, but {array.shape} "
+                    f"in item {i}. Pass pad=True to pad it, with a mask."
+                ) from None
+        stacked = np.stack(arrays)
+    if stacked.dtype.kind in "OSU" and not isinstance(values[0], list | np.ndarray):
+        kinds = sorted({type(value).__name__ for value in values})
+        raise TypeError(
+            f"{field_name(path)} holds {' and '.join(kinds)}, which make no array of numbers. "
+            "Convert it with map(), or give batch() a collate function of your own."
+        )
+    return stacked
+
+
+def _with_masks(node: Any) -> Any:
+    if isinstance(node, _Padded):
+        return node.values, node.mask
+    if not isinstance(node, Mapping) or not any(isinstance(x, _Padded) for x in node.values()):
+        return None
+    fields = {}
+    for key, value in node.items():
+        if not isinstance(value, _Padded):
+            fields[key] = tree.traverse(_with_masks, value)
+        elif f"{key}_mask" in node:
+            raise ValueError(
+                f"padding makes a field '{key}_mask', but the items have one. Rename or drop it."
+            )
+        else:
+            fields[key], fields[f"{key}_mask"] = value.values, value.mask
+    return fields

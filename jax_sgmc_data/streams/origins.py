@@ -1,0 +1,98 @@
+"""Where a stream's items come from: a factory, an iterable, or a subclass."""
+
+import inspect
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from jax_sgmc_data.failures import Failure
+from jax_sgmc_data.streams.passes import ORIGIN, Items, Pass, Worker
+from jax_sgmc_data.streams.tensors import without_tensors
+
+
+class Factory:
+    """`factory()` or `factory(worker)`, called anew for each pass."""
+
+    def __init__(self, factory: Callable[..., Iterable[Any]]) -> None:
+        self._factory, self.makes_parts = factory, _takes_worker(factory)
+
+    def __call__(self, run: Pass) -> Items:
+        made = self._factory(_worker(run)) if self.makes_parts else self._factory()
+        if not is_iterable(made):
+            raise TypeError(
+                f"from_generator's function returned {made!r:.80}, but must yield its items or "
+                "return an iterable."
+            )
+        return _read(iter(made))
+
+
+class Repeatable:
+    """An iterable, or an iterator, which has only one pass."""
+
+    makes_parts = False
+
+    def __init__(self, iterable: Iterable[Any]) -> None:
+        self._iterable, self._used = iterable, False
+
+    def __call__(self, run: Pass) -> Items:
+        if self._used and isinstance(self._iterable, Iterator):
+            raise RuntimeError(
+                f"this stream is over a {type(self._iterable).__name__}, which an earlier pass has "
+                "used. Pass a function that makes a new one to from_generator."
+            )
+        self._used = True
+        return _read(iter(self._iterable))
+
+
+class Subclass:
+    """An object with `next()`, and perhaps `start()` or `start(worker)`."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self.makes_parts = stream, _takes_worker(stream.start)
+
+    def __call__(self, run: Pass) -> Items:
+        self._stream.start(*[_worker(run)] * self.makes_parts)
+        return _read(self)
+
+    def __next__(self) -> Any:
+        return self._stream.next()
+
+
+def is_iterable(value: Any) -> bool:
+    """Whether `iter` takes it, found without starting an iteration."""
+    return isinstance(value, Iterable) or hasattr(type(value), "__getitem__")
+
+
+def _worker(run: Pass) -> Worker:
+    return Worker(run.index, run.count, run.rng(ORIGIN, run.seed))
+
+
+def _takes_worker(fn: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except ValueError:  # A built-in function.
+        return False
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    needed = [p.name for p in positional if p.default is p.empty]
+    if len(needed) > 1:
+        raise TypeError(
+            f"{getattr(fn, '__qualname__', fn)} needs the arguments {needed}, but gets at most "
+            "one, the worker. Give the others with functools.partial, or make them attributes."
+        )
+    return bool(needed) or [p.name for p in positional[:1]] == ["worker"]
+
+
+def _read(iterator: Any) -> Items:
+    while True:
+        try:
+            item = without_tensors(next(iterator))
+        except StopIteration:
+            return
+        except Exception as error:
+            # To skip the error of a generator would lose the rest of its items without a word.
+            ended = isinstance(iterator, types.GeneratorType) and iterator.gi_frame is None
+            yield Failure(error, fatal=ended)
+            if ended:
+                return
+        else:
+            yield item

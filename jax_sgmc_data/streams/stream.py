@@ -1,0 +1,314 @@
+"""`Stream`: the chainable front over origins and steps."""
+
+import abc
+import collections
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple, Self
+
+from jax_sgmc_data import checking
+from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.dataset import Dataset
+from jax_sgmc_data.pipeline import step_name
+from jax_sgmc_data.sources import spool
+from jax_sgmc_data.streams import origins, steps
+from jax_sgmc_data.streams.batching import Batch, Buckets
+from jax_sgmc_data.streams.blocks import Rows
+from jax_sgmc_data.streams.packing import Pack
+from jax_sgmc_data.streams.parallel import Parallel
+from jax_sgmc_data.streams.passes import Origin, Passes, Running, Step
+from jax_sgmc_data.streams.prefetching import Prefetch
+from jax_sgmc_data.streams.skipping import SkipErrors
+
+_LONGEST, _LARGEST_SEED = 2**63 - 1, 2**64 - 1
+
+
+class _Plan(NamedTuple):
+    recipe: str
+    origin: Origin
+    steps: tuple[Step, ...] = ()
+    skips: tuple[SkipErrors, ...] = ()
+    """All that count errors, also those inside the origin."""
+
+
+class Stream(abc.ABC):
+    """Items that come one after another, with no row numbers. It is not pure.
+
+    Subclass it with `next`, or use `from_generator` or `from_iterable`. Each method returns a new
+    stream, and each `for` over a stream is a new pass.
+
+    >>> class Countdown(jsd.streams.Stream):
+    ...     left = 5
+    ...     def next(self):
+    ...         if not self.left:
+    ...             raise StopIteration
+    ...         self.left -= 1
+    ...         return self.left
+    >>> [batch.tolist() for batch in Countdown().batch(2)]
+    [[4, 3], [2, 1], [0]]
+    """
+
+    @abc.abstractmethod
+    def next(self) -> Any:
+        """The next item. Raises `StopIteration` if there is none."""
+
+    def start(self, *worker: Any) -> None:
+        """Runs before each pass. Define it as `start(self, worker)` to make a worker's own part."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._start_pass(next(self._passes.numbers))
+
+    def __repr__(self) -> str:
+        return self._recipe
+
+    def close(self) -> None:
+        """Ends the passes over this stream, with their threads and processes."""
+        self._passes.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def map(self, fn: Callable[[Any], Any]) -> "Stream":
+        """Applies `fn(item)`, in any Python."""
+        return self._then(step_name("map", fn), steps.Map(fn))
+
+    def filter(self, fn: Callable[[Any], Any]) -> "Stream":
+        """The items for which `fn(item)` is true."""
+        return self._then(step_name("filter", fn), steps.Filter(fn))
+
+    def take(self, n: int) -> "Stream":
+        """The first `n` items, or all if there are fewer."""
+        return self._then(f"take({n})", steps.Take(whole_number("n", n, 0, _LONGEST)))
+
+    def skip(self, n: int) -> "Stream":
+        """All but the first `n` items."""
+        return self._then(f"skip({n})", steps.Skip(whole_number("n", n, 0, _LONGEST)))
+
+    def shuffle(self, buffer_size: int, seed: int) -> "Stream":
+        """Draws each item at random from the next `buffer_size`, in a new order each pass."""
+        size = whole_number("buffer_size", buffer_size)
+        step = steps.Shuffle(size, whole_number("seed", seed, 0, _LARGEST_SEED))
+        return self._then(f"shuffle({size}, {seed})", step)
+
+    def batch(
+        self,
+        n: int,
+        *,
+        remainder: str = "keep",
+        collate: Callable[[list[Any]], Any] | None = None,
+        **padding: Any,
+    ) -> "Stream":
+        """Batches of `n` items.
+
+        Args:
+            n: The items in a batch.
+            remainder: `"keep"` or `"drop"` a short last batch.
+            collate: Your own function from a list of items to a batch.
+            **padding: The options of `jsd.streams.collate`, such as `pad=True`.
+        """
+        step = Batch(n, remainder, collate, padding)
+        return self._then(_call("batch", n, remainder=remainder, **padding), step)
+
+    def bucket_by_length(
+        self,
+        lengths: Sequence[int],
+        batch_size: int | Sequence[int],
+        *,
+        remainder: str = "pad",
+        **padding: Any,
+    ) -> "Stream":
+        """Batches of items of similar length, in one shape for each of `lengths`.
+
+        Args:
+            lengths: An item is padded to the first that holds its longest padded field.
+            batch_size: One for all lengths, or one for each.
+            remainder: At the end, `"pad"` fills each bucket's short batch with repeated items whose
+                masks are all false. Or `"keep"` or `"drop"` those batches.
+            **padding: The options of `jsd.streams.collate`, except `pad_to`.
+        """
+        step = Buckets(lengths, batch_size, remainder, padding)
+        name = _call("bucket_by_length", lengths, batch_size, remainder=remainder, **padding)
+        return self._then(name, step)
+
+    def pack(
+        self,
+        length: int,
+        *,
+        open_rows: int = 8,
+        pad_value: float | Mapping[str, float] = 0,
+        truncate: bool = False,
+    ) -> "Stream":
+        """Rows of `length` that hold whole items end to end.
+
+        An item is a dict of arrays of one length, or an array, which becomes the field `values`.
+        A row also has `segment_ids`, from 1 and with 0 for padding, and `positions` in each item.
+
+        Args:
+            length: The length of a row.
+            open_rows: How many rows wait for an item that fits. 1 keeps the items in order.
+            pad_value: What fills a row up, or a dict of that by field.
+            truncate: Whether to cut an item that is too long. Otherwise it is an error.
+        """
+        length, open_rows = whole_number("length", length), whole_number("open_rows", open_rows)
+        name = _call("pack", length, open_rows=open_rows, pad_value=pad_value, truncate=truncate)
+        return self._then(name, Pack(length, open_rows, pad_value, truncate))
+
+    def prefetch(self, n: int = 2, *, to_device: Callable[[Any], Any] | None = None) -> "Stream":
+        """Keeps `n` items ready on a thread, which also runs `to_device(item)`."""
+        n, stream = whole_number("n", n), self
+        if to_device is not None:
+            stream = self._then(step_name("to_device", to_device), steps.Map(to_device))
+        return stream._then(f"prefetch({n})", Prefetch(n))
+
+    def workers(self, processes: int, *, seed: int = 0) -> "Stream":
+        """Runs this stream on worker processes or, with 0, in this one.
+
+        A factory or `start` that takes a `Worker` runs in each process, and makes that one's part.
+        Any other origin is read here, and its items are dealt out at the first `map` or `filter`.
+        `seed` decides `worker.rng`, and the global generators of each process.
+        """
+        processes, plan = whole_number("processes", processes, 0), self._plan
+        seed = whole_number("seed", seed, 0, _LARGEST_SEED)
+        origin = Parallel(plan.recipe, plan.origin, plan.steps, processes, seed)
+        if processes and not origin.has_work:
+            warnings.warn(
+                f"the workers of {plan.recipe} only pass its items on. Move the work into map(), "
+                "or let the factory or the method start take a worker and make that one's part.",
+                stacklevel=2,
+            )
+        recipe = f"{plan.recipe}.workers({processes}, seed={seed})"
+        return _Planned(_Plan(recipe, origin, (), plan.skips))
+
+    def skip_errors(
+        self,
+        errors: type[Exception] | tuple[type[Exception], ...] = Exception,
+        *,
+        max_in_a_row: int = 100,
+        log_seconds: float | None = 60.0,
+    ) -> "Stream":
+        """Leaves out the items for which an earlier step raised, and counts them in `skipped`.
+
+        Args:
+            errors: The types of error to skip.
+            max_in_a_row: More errors than this with no good item between them end the pass.
+            log_seconds: The least time between two summaries in absl's log. None logs nothing.
+        """
+        limit = whole_number("max_in_a_row", max_in_a_row, 1, _LONGEST)
+        return self._then("skip_errors()", SkipErrors(errors, limit, log_seconds))
+
+    @property
+    def skipped(self) -> collections.Counter[str]:
+        """The errors that `skip_errors` has skipped in all passes, by type and place."""
+        return sum((step.counts.copy() for step in self._plan.skips), collections.Counter())
+
+    def check(
+        self,
+        *,
+        max_samples: int = 100,
+        handle_errors: bool = False,
+        print_fn: Callable[[str], Any] = print,
+    ) -> None:
+        """Runs the start of a pass and prints what came, as `Dataset.check` does."""
+        with contextlib.closing(self._start_pass(0, raising=False)) as items:
+            checking.check(self._recipe, items, max_samples, handle_errors, print_fn)
+
+    def cache(self, path: str | os.PathLike[str] | None = None, *, version: Any = None) -> Dataset:
+        """A dataset of all items, which must end and have one shape, in memory or in a folder.
+
+        A cache on disk is used again while the steps, the first item's spec and `version` are the
+        same. It cannot see that a function or the items have changed: raise `version`.
+        """
+        with contextlib.closing(self._start_pass(0)) as items:
+            rows = Rows(self._recipe, items)
+            if path is None:
+                table = spool.in_memory(rows.blocks(), self._recipe)
+            else:
+                table = spool.on_disk(rows.blocks(), rows.spec, self._recipe, path, version)
+        step = "cache()" if path is None else f"cache({os.fspath(path)!r})"
+        return Dataset._of(table, f"{self._recipe}.{step}")
+
+    @property
+    def _plan(self) -> _Plan:
+        return _Plan(type(self).__name__, origins.Subclass(self))
+
+    @property
+    def _recipe(self) -> str:
+        return self._plan.recipe
+
+    @property
+    def _passes(self) -> Passes:
+        # Made here, so that a subclass need not call `__init__`, and may be frozen.
+        return vars(self).setdefault("_started_passes", Passes())
+
+    def _start_pass(self, number: int, raising: bool = True) -> Running:
+        plan = self._plan
+        return self._passes.start(plan.origin, plan.steps, number, raising)
+
+    def _then(self, name: str, step: Step) -> "Stream":
+        plan = self._plan
+        skips = (*plan.skips, step) if isinstance(step, SkipErrors) else plan.skips
+        return _Planned(_Plan(f"{plan.recipe}.{name}", plan.origin, (*plan.steps, step), skips))
+
+
+class _Planned(Stream):
+    def __init__(self, plan: _Plan) -> None:
+        self._given = plan
+        self._items: Iterator[Any] | None = None
+
+    @property
+    def _plan(self) -> _Plan:
+        return self._given
+
+    def next(self) -> Any:
+        self._items = self._items or iter(self)
+        return next(self._items)
+
+
+def from_generator(factory: Callable[..., Iterable[Any]]) -> Stream:
+    """A stream of what `factory()` yields, called anew for each pass.
+
+    If it takes an argument, it gets a `Worker`, and must yield only that worker's part.
+
+    >>> def noise(worker):
+    ...     while True:
+    ...         yield worker.rng.normal(size=3)
+    >>> [batch.shape for batch in from_generator(noise).batch(8).take(2)]
+    [(8, 3), (8, 3)]
+    """
+    if not callable(factory):
+        raise TypeError(
+            f"from_generator takes a function, but got a {type(factory).__name__}. Pass the "
+            "function without calling it, or use from_iterable."
+        )
+    return _Planned(_Plan(step_name("from_generator", factory), origins.Factory(factory)))
+
+
+def from_iterable(iterable: Iterable[Any]) -> Stream:
+    """A stream over a list, a tf.data dataset, a PyTorch iterable, or any other iterable.
+
+    Tensors become NumPy arrays. An iterator gives only one pass.
+
+    >>> list(from_iterable(range(10)).filter(lambda x: x % 3 == 0).skip(1))
+    [3, 6, 9]
+    """
+    if isinstance(iterable, Mapping | str | bytes | os.PathLike) or not origins.is_iterable(
+        iterable
+    ):
+        raise TypeError(
+            f"from_iterable takes an iterable of items, but got a {type(iterable).__name__}. Pass "
+            "a function to from_generator, and a dict of arrays to jsd.from_arrays."
+        )
+    name = type(iterable).__name__
+    with contextlib.suppress(TypeError):  # tf.data and PyTorch may have no length after all.
+        name += f" of {len(iterable)}" if isinstance(iterable, Sized) else ""
+    return _Planned(_Plan(f"from_iterable({name})", origins.Repeatable(iterable)))
+
+
+def _call(method: str, *arguments: Any, **options: Any) -> str:
+    shown = [*map(repr, arguments), *(f"{name}={value!r}" for name, value in options.items())]
+    return f"{method}({', '.join(shown)})"

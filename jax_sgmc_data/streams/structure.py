@@ -1,0 +1,73 @@
+"""Takes nested items apart into one column for each field, and puts results together."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tree
+
+from jax_sgmc_data.sources.arrays import is_list_of_values
+from jax_sgmc_data.sources.fields import field_name
+
+Path = tuple[Any, ...]
+
+
+def columns(items: Sequence[Any]) -> tuple[Any, dict[Path, Sequence[Any]]]:
+    """The items' structure, for `tree.unflatten_as`, and each field's values by its path."""
+    skeleton = tree.traverse(_as_leaf, items[0])
+    found: dict[Path, Sequence[Any]] = {(): items}
+    checked = set()
+    paths = [path for path, _ in tree.flatten_with_path(skeleton)]
+    for path in paths:
+        for depth, key in enumerate(path):
+            parent = path[:depth]
+            if parent not in checked:
+                _check_alike(parent, found[parent])
+                checked.add(parent)
+            if (child := (*parent, key)) not in found:
+                named = isinstance(key, str) and not isinstance(found[parent][0], Mapping)
+                get = operator.attrgetter(key) if named else operator.itemgetter(key)
+                found[child] = list(map(get, found[parent]))
+    return skeleton, {path: found[path] for path in paths}
+
+
+def option_name(path: Path) -> str:
+    """How options refer to the field at `path`."""
+    return "/".join(map(str, path))
+
+
+def joined_type(values: Sequence[Any], arrays: Sequence[np.ndarray], default: Any) -> np.dtype:
+    """The type for all `arrays` of `values`. An empty list, which NumPy makes float, has none."""
+    pairs = zip(values, arrays, strict=True)
+    types = {array.dtype for value, array in pairs if array.size or type(value) is not list}
+    return np.result_type(*types) if types else np.asarray(default).dtype
+
+
+def _as_leaf(node: Any) -> Any:
+    return 0 if is_list_of_values(node) else None
+
+
+def _check_alike(path: Path, nodes: Sequence[Any]) -> None:
+    first = nodes[0]
+    if isinstance(first, Mapping):
+        keys = first.keys()
+        odd = (x for x in nodes if not isinstance(x, dict | Mapping) or x.keys() != keys)
+    elif isinstance(first, Sequence):
+        odd = (
+            x for x in nodes if not isinstance(x, (tuple, list, Sequence)) or len(x) != len(first)
+        )
+    else:
+        odd = (x for x in nodes if type(x) is not type(first))
+    for other in odd:
+        raise ValueError(
+            f"{field_name(path)} is {_outline(first)} in one item, but {_outline(other)} in "
+            "another. Give all items the same fields with map(), and np.stack a list of arrays "
+            "that is one field."
+        )
+
+
+def _outline(node: Any) -> str:
+    if isinstance(node, Mapping):
+        return f"a dict of {list(node)}"
+    return f"a {type(node).__name__}" + (f" of {len(node)}" if tree.is_nested(node) else "")
