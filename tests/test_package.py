@@ -99,7 +99,7 @@ def backward_imports(module, source):
     """Imports must point from the rest to `loaders`, and from there to `orders` and `sources`."""
     part = module.split(".")[1]
     imported = imported_parts(module, source) - {part}
-    ground = {"arguments", "failures", "frozen", "padding"}
+    ground = {"arguments", "failures", "frozen", "log", "padding"}
     below_loaders = ground | {"orders", "sources", "workers"}
     allowed = {
         **dict.fromkeys([*ground, "orders", "workers"], ground),

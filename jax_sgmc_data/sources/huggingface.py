@@ -182,7 +182,7 @@ def _check_dataset(dataset: Any) -> None:
     if isinstance(dataset, datasets.IterableDataset | datasets.IterableDatasetDict):
         raise TypeError(
             "from_huggingface needs random access, but got a streaming dataset. Load it without "
-            "streaming=True, or store a part with datasets.Dataset.from_list(list(stream.take(n)))."
+            "streaming=True, or read it with jsd.streams.from_iterable."
         )
     if isinstance(dataset, datasets.DatasetDict):
         raise TypeError(

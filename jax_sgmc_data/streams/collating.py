@@ -10,7 +10,7 @@ import tree
 from jax_sgmc_data import padding
 from jax_sgmc_data.arguments import whole_number
 from jax_sgmc_data.sources.fields import PyTree, field_name, fill_value
-from jax_sgmc_data.streams.structure import Path, columns, joined_type, option_name
+from jax_sgmc_data.streams.structure import Path, columns, is_nothing, joined_type, option_name
 
 
 def collate(
@@ -107,17 +107,17 @@ class Collator:
         named += list(self.pad_to) if isinstance(self.pad_to, Mapping) else []
         chosen = [paths[str(name)] for name in named]
         if self.pad is True or not named:
-            chosen += [path for path, values in fields.items() if self._has_axis(values[0])]
+            chosen += [path for path, values in fields.items() if self._has_axis(path, values[0])]
         return chosen
 
-    def _has_axis(self, value: Any) -> bool:
-        axis, ndim = self.pad_axis or 0, _array((), value).ndim
-        return -ndim <= axis < ndim
+    def _has_axis(self, path: Path, value: Any) -> bool:
+        ndim = 0 if is_nothing(value) else _array(path, value).ndim
+        return -ndim <= (self.pad_axis or 0) < ndim
 
     def _padded(self, path: Path, values: Sequence[Any], real: int | None) -> _Padded:
         name, arrays = field_name(path), [_array(path, value) for value in values]
         ndim = max(array.ndim for array in arrays)
-        if not all(map(self._has_axis, arrays)):
+        if not all(self._has_axis(path, array) for array in arrays):
             raise ValueError(
                 f"{name} has no axis {self.pad_axis or 0} to pad. Leave it out of pad."
             )
@@ -177,11 +177,11 @@ def _array(path: Path, value: Any) -> np.ndarray:
         ) from error
 
 
-def _stacked(path: Path, values: Sequence[Any]) -> np.ndarray | None:
+def _stacked(path: Path, values: Sequence[Any]) -> Any:
     if isinstance(values[0], str | bytes):
         return np.array(values, object)  # NumPy's own strings lose their trailing zeros.
-    if values[0] is None and all(value is None for value in values):
-        return None
+    if all(map(is_nothing, values)):
+        return values[0]
     try:
         stacked = np.array(values)
     except (TypeError, ValueError):  # Also for scalar tensors of some types.

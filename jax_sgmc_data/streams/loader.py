@@ -97,12 +97,15 @@ class StreamLoader:
         self._compiled_refill = jax.jit(self._refill, static_argnums=1)
 
     def init_state(self, seed: int = 0) -> StreamState:
-        """Starts a pass, outside compiled code. `seed` varies its shuffles and `worker.rng`."""
-        if isinstance(seed, jax.Array):
-            raise TypeError("a stream starts on the host, so seed must be a Python int.")
+        """Starts a pass, outside compiled code. The int `seed` varies shuffles and `worker.rng`."""
+        if isinstance(jax.device_put(0), jax.core.Tracer):
+            raise TypeError(
+                "init_state cannot run in compiled code, where every call would get the same "
+                "items. Call it outside, and pass the state in."
+            )
         items = self._stream._start_pass(whole_number("seed", seed, 0, 2**64 - 1))
         number = next(_chain_numbers)
-        with self._lock, jax.ensure_compile_time_eval():
+        with self._lock:
             try:
                 rows = Rows(self._stream._recipe, items)
             except BaseException:

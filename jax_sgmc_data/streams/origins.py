@@ -48,10 +48,15 @@ class Subclass:
     """An object with `next()`, and perhaps `start()` or `start(worker)`."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self.makes_parts = stream, _takes_worker(stream.start)
+        start = getattr(stream, "start", None)
+        self._stream, self._starts = stream, callable(start)  # It may be a number of the user's.
+        self.makes_parts = callable(start) and _takes_worker(start)
 
     def __call__(self, run: Pass) -> Items:
-        self._stream.start(*[_worker(run)] * self.makes_parts)
+        if self.makes_parts:
+            self._stream.start(_worker(run))
+        elif self._starts:
+            self._stream.start()
         return _read(self)
 
     def __next__(self) -> Any:

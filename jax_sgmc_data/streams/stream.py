@@ -37,7 +37,8 @@ class Stream(abc.ABC):
     """Items that come one after another, with no row numbers. It is not pure.
 
     Subclass it with `next`, or use `from_generator` or `from_iterable`. Each method returns a new
-    stream, and each `for` over a stream is a new pass.
+    stream, and each `for` over a stream is a new pass. A subclass may define `start(self)`, which
+    runs before each pass, or `start(self, worker)`, to make only that `Worker`'s part.
 
     >>> class Countdown(jsd.streams.Stream):
     ...     left = 5
@@ -53,9 +54,6 @@ class Stream(abc.ABC):
     @abc.abstractmethod
     def next(self) -> Any:
         """The next item. Raises `StopIteration` if there is none."""
-
-    def start(self, *worker: Any) -> None:
-        """Runs before each pass. Define it as `start(self, worker)` to make a worker's own part."""
 
     def __iter__(self) -> Iterator[Any]:
         return self._start_pass(next(self._passes.numbers))

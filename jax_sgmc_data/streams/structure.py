@@ -44,19 +44,27 @@ def joined_type(values: Sequence[Any], arrays: Sequence[np.ndarray], default: An
     return np.result_type(*types) if types else np.asarray(default).dtype
 
 
+def is_nothing(value: Any) -> bool:
+    """Whether it stands where fields could be, but has none."""
+    return value is None or (isinstance(value, (dict, tuple)) and not value)
+
+
 def _as_leaf(node: Any) -> Any:
-    return 0 if is_list_of_values(node) else None
+    if is_list_of_values(node) or is_nothing(node):
+        return 0
+    if type(node) is not dict and isinstance(node, Mapping):  # JAX knows few kinds of mapping.
+        return tree.traverse(_as_leaf, dict(node))
+    return None
 
 
 def _check_alike(path: Path, nodes: Sequence[Any]) -> None:
     first = nodes[0]
-    if isinstance(first, Mapping):
+    # The built-in types come first, since they are much faster to ask for.
+    if isinstance(first, (dict, Mapping)):
         keys = first.keys()
-        odd = (x for x in nodes if not isinstance(x, dict | Mapping) or x.keys() != keys)
-    elif isinstance(first, Sequence):
-        odd = (
-            x for x in nodes if not isinstance(x, (tuple, list, Sequence)) or len(x) != len(first)
-        )
+        odd = (x for x in nodes if not isinstance(x, (dict, Mapping)) or x.keys() != keys)
+    elif isinstance(first, (tuple, list)):
+        odd = (x for x in nodes if not isinstance(x, (tuple, list)) or len(x) != len(first))
     else:
         odd = (x for x in nodes if type(x) is not type(first))
     for other in odd:

@@ -51,7 +51,7 @@ def _converted(value: Any) -> Any:
     if isinstance(value, jax.Array):
         return value if jnp.issubdtype(value.dtype, jax.dtypes.prng_key) else np.asarray(value)
     if not hasattr(value, "numpy"):
-        return np.from_dlpack(value, device="cpu")
+        return np.from_dlpack(value)
     try:
         return np.asarray(memoryview(value))  # TensorFlow's `numpy()` copies.
     except (BufferError, TypeError, ValueError):

@@ -135,6 +135,11 @@ def test_seed_varies_the_pass():
     assert a == b != c
 
 
+def test_pass_cannot_start_in_compiled_code():
+    with pytest.raises(TypeError, match="Call it outside"):
+        jax.jit(StreamLoader(from_iterable(range(9)), 1).init_state, static_argnums=0)(0)
+
+
 def test_old_and_foreign_states_are_refused():
     loader, other = (StreamLoader(from_iterable(range(9)), 1, cached_batches=1) for _ in "ab")
     spent, _ = loader.get_batch(loader.init_state())

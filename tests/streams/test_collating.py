@@ -29,6 +29,11 @@ def test_fields_are_matched_by_name_and_strings_are_kept():
     assert (batch["x"].tolist(), batch["id"].tolist()) == ([1, 2], [b"a\0", b"b"])
 
 
+def test_any_mapping_becomes_a_dict_and_empty_parts_stay():
+    batch = collate([collections.UserDict(x=i, info={}, extra=()) for i in (1, 2)], pad=True)
+    assert jax.tree.map(np.ndarray.tolist, batch) == {"x": [1, 2], "info": {}, "extra": ()}
+
+
 def test_mask_tells_padding_from_a_real_zero():
     values, mask = collate([[1, 0], [3]], pad_to=3)
     assert values.tolist() == [[1, 0, 0], [3, 0, 0]]
@@ -83,6 +88,7 @@ def test_empty_list_pads_beside_lists_of_vectors():
         ([(1, 2), (1, 2, 3)], {}, "tuple of 2.*tuple of 3"),
         ([{"x": 1}, {"x": None}], {}, "'x' holds NoneType and int"),
         ([{"x": 1}, {"x": "a"}], {}, "'x' holds int and str"),
+        ([{"x": {}}, {"x": {"y": 1}}], {}, "'x' holds dict"),
         ([], {}, "no items"),
         ([[1, 2, 3]], {"pad_to": 2}, "length 3.*truncate=True"),
         ([np.ones((1, 2)), np.ones((2, 3))], {"pad": True}, "pad_axis=None"),

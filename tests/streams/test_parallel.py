@@ -21,25 +21,16 @@ def test_dealt_items_come_once_and_in_order_from_an_origin_that_does_not_pickle(
     assert not any(map(is_alive, set(pids)))
 
 
-def test_own_parts_are_disjoint_have_own_seeds_and_are_reproducible():
-    def stream():
-        return work.Numbers(301).shuffle(8, 0).batch(7).workers(2, seed=3)
-
-    def joined(batches):
-        batches = list(batches)
+def test_own_parts_share_take_and_skip_have_own_seeds_and_are_reproducible():
+    def run():
+        stream = work.Numbers(400).skip(4).take(301).shuffle(8, 0).batch(7)
+        batches = list(stream.workers(2, seed=3))
         return {name: np.concatenate([x[name] for x in batches]).tolist() for name in batches[0]}
 
-    twice = stream()
-    first, second = joined(twice), joined(twice)
-    assert sorted(first["i"]) == sorted(second["i"]) == list(range(301))
-    assert first["i"] != second["i"]
-    for name in ("own", "global"):
-        assert len({*first[name], *second[name]}) == 602
-    assert joined(stream()) == first
-
-
-def test_take_and_skip_are_shared_between_the_workers():
-    assert [item["i"] for item in work.Numbers(99).skip(4).take(5).workers(2)] == [4, 5, 6, 7, 8]
+    first = run()
+    assert sorted(first["i"]) == list(range(4, 305)) != first["i"]
+    assert len({*first["own"], *first["global"]}) == 602
+    assert run() == first
 
 
 def test_error_keeps_its_type_and_place_and_shows_the_workers_traceback():

@@ -31,11 +31,11 @@ def test_take_reads_no_further(count):
 def test_subclass_needs_only_next_and_goes_on_where_it_was():
     @dataclasses.dataclass
     class Counter(Stream):
-        count: int = 0
+        start: int = 0
 
         def next(self):
-            self.count += 1
-            return self.count
+            self.start += 1
+            return self.start
 
     stream = Counter().take(2)
     assert [list(stream), list(stream)] == [[1, 2], [3, 4]]
@@ -80,6 +80,17 @@ def test_jax_arrays_become_numpy_and_the_rest_stays():
     (item,) = from_iterable([{"x": (jnp.arange(3), "name"), "tokens": tokens}])
     assert type(item["x"][0]) is np.ndarray
     assert (item["x"][0].tolist(), item["x"][1], item["tokens"]) == ([0, 1, 2], "name", tokens)
+
+
+def test_anything_with_dlpack_is_shared():
+    array = np.arange(3)
+
+    class Tensor:
+        __dlpack__, __dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    (item,) = from_iterable([Tensor()])
+    assert type(item) is np.ndarray
+    assert np.shares_memory(item, array)
 
 
 def test_shuffle_is_seeded_and_new_in_each_pass():
