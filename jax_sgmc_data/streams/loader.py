@@ -174,12 +174,12 @@ class StreamLoader:
         try:
             rows = chain.rows.take(len(places))
             rows = None if rows is None else narrow_all(rows, chain.spec)
+            count = 0 if rows is None else len(jax.tree.leaves(rows)[0])
+            if strict_line is not None and count < self.batch_size:
+                raise ValueError(_ENDED)
         except BaseException:  # To go on would look like the stream's end, or lose a block.
             self._chains.pop(number).items.close()
             raise
-        count = 0 if rows is None else len(jax.tree.leaves(rows)[0])
-        if strict_line is not None and count < self.batch_size:
-            raise ValueError(_ENDED)
         if count:
             chain.filler = jax.tree.map(lambda x: x[-1:].copy(), rows)
         if count < len(places):
