@@ -7,22 +7,25 @@
 
 PYTHON ?= python3
 WORKERS ?= 2
-BENCHMARKS ?= loops scaling orders compat hdf5
+BENCHMARKS ?= loops scaling orders compat hdf5 shards
 VENVS := .venvs/$(shell "$(PYTHON)" -c 'import platform; print(platform.python_version())')
 
 .PHONY: help demo fashion-mnist train test test-integrations lint types format clean
-.PHONY: bench bench-python-loops
+.PHONY: data-parallel docs soak bench bench-python-loops
 
 help:
 	@echo "make demo                sample a posterior with SGLD, from the device and from HDF5"
 	@echo "make fashion-mnist       sample from Fashion-MNIST, stored as compressed HDF5"
 	@echo "make train               train a Fashion-MNIST classifier with Optax"
+	@echo "make data-parallel       sample from HDF5 with 2 processes of 2 devices each"
+	@echo "make docs                build the manual in build/html"
 	@echo "make test                run the tests and the examples in the docs"
 	@echo "make test-integrations   test with Hugging Face, PyTorch, Grain and Zarr"
 	@echo "make lint                check with ruff and mypy"
 	@echo "make format              let ruff mend what it can"
+	@echo "make soak                a million steps, 100 kills, and one core; Linux only"
 	@echo "make bench               time the loaders beside other libraries"
-	@echo "make bench-python-loops  time Python loops beside PyTorch, tf.data and Grain"
+	@echo "make bench-python-loops  time Python loops and streams beside PyTorch and others"
 	@echo "make clean               remove the environments and all output"
 
 demo: $(VENVS)/examples/installed
@@ -33,6 +36,15 @@ fashion-mnist: $(VENVS)/examples/installed
 
 train: $(VENVS)/examples/installed
 	$(<D)/bin/python examples/train.py $(ARGS)
+
+data-parallel: $(VENVS)/examples/installed
+	$(<D)/bin/python examples/data_parallel.py $(ARGS)
+
+docs: $(VENVS)/docs/installed
+	$(<D)/bin/python -m sphinx --fail-on-warning --fresh-env --quiet docs build/html
+
+soak: $(VENVS)/examples/installed
+	$(<D)/bin/python -m benchmarks.soak $(ARGS)
 
 test: $(VENVS)/test/installed
 	$(<D)/bin/python -m pytest -n $(WORKERS) $(ARGS)
@@ -57,6 +69,7 @@ bench: $(VENVS)/bench/installed
 
 bench-python-loops: $(VENVS)/integrations/installed
 	$(<D)/bin/python -m benchmarks.python_loops $(ARGS)
+	$(<D)/bin/python -m benchmarks.streams
 
 clean:
 	rm -rf .venvs .mypy_cache .pytest_cache .ruff_cache build dist out

@@ -1,8 +1,10 @@
 """How a host loader divides its memory."""
 
 import dataclasses
+import functools
+import logging
 
-from absl import logging
+from jax_sgmc_data.log import log
 
 _DEFAULT_LIMIT = 2**30
 
@@ -70,10 +72,8 @@ class Budget:
             bounds = {"cached_batches says so": self.cached_batches}
         reason = min(bounds, key=bounds.__getitem__)
         length = max(1, bounds[reason])
-        logging.debug(
-            "Blocks of %d batches of %d bytes for %d chain(s), because %s.",
-            *(length, self.batch_bytes, chains, reason),
-        )
+        if log.isEnabledFor(logging.DEBUG):
+            _explain(length, self.batch_bytes, chains, reason)
         self.check(chains, length)
         return length
 
@@ -100,3 +100,11 @@ class Budget:
         apart = min(spare // 32, _MOST_SEQUENCES * self.prefetch)
         waiting = min(spare, max(devices * self.prefetch, apart))
         return waiting, max(0, free - (_COPIES * devices + waiting) * block_bytes)
+
+
+@functools.lru_cache(maxsize=1)  # A loader works out the same length several times in a row.
+def _explain(length: int, batch_bytes: int, chains: int, reason: str) -> None:
+    log.debug(
+        "Blocks of %d batches of %d bytes for %d chain(s), because %s.",
+        *(length, batch_bytes, chains, reason),
+    )

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import logging
 
 from jax_sgmc_data.loaders import interrupts
 from jax_sgmc_data.loaders.manual import manual_axes, vary_like
+from jax_sgmc_data.log import log
 from jax_sgmc_data.sources.fields import PyTree
 
 try:
@@ -49,7 +49,7 @@ def call_host(fn: Callable[[np.ndarray], PyTree], spec: PyTree, request: jax.Arr
             return fn(request)
         except Exception as error:
             if not alone:  # The error reaches the caller only if no other device waits for this.
-                logging.error("A read failed on one device: %r", error)
+                log.error("A read failed on one device: %r", error)
             raise
 
     return bare_call(checked, spec, request)
@@ -88,7 +88,7 @@ def _wire_spec(field: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     dtype = field.dtype
     if dtype.itemsize >= 8 and dtype != np.complex64:
         return jax.ShapeDtypeStruct((*field.shape, dtype.itemsize // 4), np.uint32)
-    if dtype.kind == "V" or dtype.isbuiltin != 1:  # bfloat16 and its kin.
+    if dtype.kind == "V" or np.dtype(dtype.type).isbuiltin != 1:  # bfloat16 and its kin.
         return jax.ShapeDtypeStruct(field.shape, f"u{dtype.itemsize}")
     return field
 

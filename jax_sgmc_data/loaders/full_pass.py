@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_sgmc_data.loaders.loops import scan_blocks
+from jax_sgmc_data.loaders.manual import output_types, zeros_of
 from jax_sgmc_data.loaders.maps import map_rows, refuse_random
 from jax_sgmc_data.loaders.state import Batches
 from jax_sgmc_data.orders.sequential import Sequential
@@ -47,8 +48,8 @@ def sum_all(fn: Callable[..., Any], loader: "Loader", args: tuple[Any, ...]) -> 
         terms = jax.tree.leaves(real_terms(batch))
         return [_add(pair, term) for pair, term in zip(sums, terms, strict=True)], None
 
-    shapes, structure = jax.tree.flatten(jax.eval_shape(lambda: real_terms(rows.first_batch())))
-    zeros = [jnp.zeros_like(shape, _sum_dtype(shape.dtype)) for shape in shapes]
+    types, structure = jax.tree.flatten(output_types(lambda: real_terms(rows.first_batch())))
+    zeros = [zeros_of(term, term.shape, _sum_dtype(term.dtype)) for term in types]
     sums, _ = rows.scan(add_batch, [(zero, zero) for zero in zeros])
     return jax.tree.unflatten(structure, [_total(*pair) for pair in loader._layout.place(sums)])
 

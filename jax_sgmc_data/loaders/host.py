@@ -184,6 +184,9 @@ class HostLoader(Loader):
         return (tag[:7] != self._tag(key, cursor)).any() | (tag[7] >= length)
 
     def _refill(self, key: jax.Array, cursor: jax.Array, cache: Cache) -> Cache:
+        return self._layout.automatic(self._refilled)(key, cursor, cache)
+
+    def _refilled(self, key: jax.Array, cursor: jax.Array, cache: Cache) -> Cache:
         stale = self._is_stale(cache.length, cache.tag, key, cursor)
         if self._peers:  # Shards fetch together, so that they can fail together.
             stale = lax.pmax(stale.astype(jnp.int32), self._peers) > 0
@@ -211,9 +214,12 @@ class HostLoader(Loader):
         return self._schedule.advance(cursor), jax.tree.map(lambda x: x[0], block)
 
     def _block(self, schedule: Schedule, key: jax.Array, cursor: jax.Array, length: int) -> Batches:
-        # Always true. It is computed from the key so that the chains get counted.
-        needed = self._any_chain(key[0] == key[0], length)
-        return self._fetch(schedule, key, cursor, length, needed)
+        def fetch(key: jax.Array, cursor: jax.Array) -> Batches:
+            # Always true. It is computed from the key so that the chains get counted.
+            needed = self._any_chain(key[0] == key[0], length)
+            return self._fetch(schedule, key, cursor, length, needed)
+
+        return self._layout.automatic(fetch)(key, cursor)
 
     def _any_chain(self, predicate: jax.Array, length: int) -> jax.Array:
         budget, devices = self._budget, local_runners()

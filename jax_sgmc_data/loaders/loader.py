@@ -337,6 +337,7 @@ class Loader(Frozen, abc.ABC):
             raise ValueError("a loader with split_rows is sharded already. Use its batches whole.")
         check_divides(self.batch_size, count * self._layout.count, "shards")
         width, peers = self.batch_size // count, self._peers
+        first: Any
         if not isinstance(index, jax.core.Tracer):
             first = np.array([whole_number("index", index, 0, count - 1) * width], np.uint32)
         elif index.shape or not jnp.issubdtype(index.dtype, jnp.integer):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.loaders.manual import output_types, zeros_of
 from jax_sgmc_data.loaders.progress import TICKS, Progress
 from jax_sgmc_data.loaders.state import Batches, State
 from jax_sgmc_data.sources.fields import PyTree
@@ -102,7 +103,9 @@ def scan(
 
     def one_step(carry: PyTree, fetched: Any, x: PyTree) -> tuple[PyTree, PyTree]:
         (rows, draw), cursor = fetched
-        result = step(carry, loader._mapped(state.key, cursor, rows), loader._information(draw), x)
+        batch, info = loader._mapped(state.key, cursor, rows), loader._information(draw)
+        with loader._layout.context():
+            result = step(carry, batch, info, x)
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"step must return (carry, output), but returned {result!r:.200}.")
         return result[0], result[1]
@@ -111,8 +114,8 @@ def scan(
     kept = None
     if thin > 1:
         kept = jax.tree.map(
-            lambda y: jnp.zeros_like(y, shape=(steps // thin, *y.shape[1:]), device=y.sharding),
-            jax.eval_shape(lambda: run(one_step, carry, xs)[2]),
+            lambda y: zeros_of(y, (steps // thin, *y.shape[1:]), y.dtype),
+            output_types(lambda: run(one_step, carry, xs)[2]),
         )
 
     def counted_step(loop: Any, fetched: Any, x: PyTree) -> tuple[Any, PyTree]:

@@ -1,9 +1,11 @@
 """What code inside a user's `shard_map` or `pmap` needs to know about the devices that run it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_sgmc_data.sources.fields import PyTree
 
@@ -35,3 +37,16 @@ def vary_like(tree: PyTree, others: PyTree) -> PyTree:
         return jax.lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(vary, tree) if axes else tree
+
+
+def output_types(fn: Callable[[], PyTree]) -> PyTree:
+    """`jax.eval_shape`, but with how each result is sharded and varies, on any kind of mesh."""
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(shapes), traced.out_avals)
+
+
+def zeros_of(like: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Zeros that a loop can carry in the place of one of `output_types`."""
+    sharding = like.sharding if like.sharding.mesh.explicit_axes else None
+    zeros, axes = jnp.zeros(shape, dtype, out_sharding=sharding), like.manual_axis_type.varying
+    return jax.lax.pcast(zeros, tuple(axes), to="varying") if axes else zeros

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_sgmc_data.loaders.sharding import Layout, to_host
+from jax_sgmc_data.loaders.sharding import Layout, device_sharding, to_host
 from jax_sgmc_data.sources.fields import PyTree
 
 
@@ -43,8 +43,7 @@ class Delivery:
         """Starts to move NumPy arrays to the device, for compiled code to take."""
         device = self.device or jax.local_devices()[0]
         if _stages_in_pinned_memory(device):
-            # JAX versions differ in how a sharding for one device is built.
-            there = jax.device_put(np.int32(0), device).sharding
+            there = device_sharding(device)
             pinned = jax.device_put(tree, there.with_memory_kind("pinned_host"))
             return jax.device_put(pinned, there)
         if self.device is None and device.platform == "cpu":

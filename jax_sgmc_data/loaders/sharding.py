@@ -1,6 +1,7 @@
 """Where a loader's batches go: wherever JAX puts them, to one device, or split over a mesh."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -67,6 +68,12 @@ class Layout:
             )
         return layout
 
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """Lets traced code use an explicit mesh that the user has not set."""
+        if self.mesh and self.mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty:
+            return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
+        return contextlib.nullcontext()
+
     @functools.cached_property
     def count(self) -> int:
         """The number of shards of a batch."""
@@ -102,7 +109,7 @@ class Layout:
         """`fn` on each device, for compiled code."""
         mesh = self.mesh
         if mesh is None:
-            return fn
+            return self.automatic(fn)
         if manual_axes():
             raise ValueError(
                 "a loader with a sharding splits its batches itself, so it cannot run inside "
@@ -122,6 +129,14 @@ class Layout:
         shardings = [NamedSharding(mesh, _spec(explicit, axis)) for axis in in_axes]
         return lambda *args: mapped(*map(jax.sharding.reshard, args, shardings))
 
+    def automatic(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn`, which without a mesh of its own leaves the user's explicit axes to XLA.
+
+        Chains that `vmap` spreads along an explicit axis could otherwise not gather their rows.
+        """
+        axes = () if self.mesh else jax.sharding.get_abstract_mesh().explicit_axes
+        return jax.sharding.auto_axes(fn, axes=axes, out_sharding=PartitionSpec()) if axes else fn
+
     def narrow(self, schedule: Schedule, cursor: Word) -> tuple[Schedule, Word]:
         """Inside `each`: the schedule and the cursor that draw this device's slots."""
         if self.count == 1:
@@ -133,8 +148,8 @@ class Layout:
     def place(self, tree: PyTree, axis: Axis = None) -> PyTree:
         """Puts arrays on the device or devices, from compiled code."""
         if self.device is not None:
-            return jax.device_put(tree, self.device)
-        return self.each(lambda tree: tree, [axis], axis)(tree)
+            return jax.device_put(tree, device_sharding(self.device))
+        return self.each(lambda tree: tree, [axis], axis)(tree) if self.mesh else tree
 
     def replicate(self, tree: PyTree) -> PyTree:
         """Gives each device a copy of arrays that every process has, without communication."""
@@ -173,6 +188,13 @@ def check_divides(batch_size: int, count: int, what: str) -> None:
             f"batch_size is {batch_size}, which {count} {what} do not divide. It is the size of "
             f"the whole batch, so use a multiple of {count}, such as {nearest}."
         )
+
+
+@functools.cache
+def device_sharding(device: Any) -> jax.sharding.Sharding:
+    """The sharding of one device. JAX versions differ in how it is built."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.int32(0), device).sharding
 
 
 def to_host(x: Any, dtype: Any = None) -> np.ndarray:

@@ -87,7 +87,9 @@ def upload(table: Table, rows: np.ndarray | None = None) -> PyTree:
 
 def _upload_column(column: Column, rows: np.ndarray | None) -> jax.Array:
     if isinstance(column, ArrayColumn) and column.on_device:
-        return column.array if rows is None else column.array[rows]
+        if rows is None or not jax.typeof(column.array).sharding.mesh.explicit_axes:
+            return column.array if rows is None else column.array[rows]
+        return jnp.asarray(np.asarray(column.array)[rows])  # Its axes may not be indexed.
     return upload(Columns(column), rows)
 
 

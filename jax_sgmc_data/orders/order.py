@@ -71,7 +71,7 @@ class Order(Frozen):
             return Schedule(self, row_count, batch_size)
         return OwnSchedule(self._portable(), row_count, batch_size)
 
-    def _for_parts(self, parts: Iterable[np.ndarray]) -> list["Order"]:
+    def _for_parts(self, row_count: int, parts: Iterable[np.ndarray]) -> Iterable["Order"]:
         """This order for the rows of each part, or one order that serves them all."""
         return [self]
 

@@ -34,8 +34,8 @@ class Parts(Schedule):
         self.row_count, self.parts, self._name = row_count, parts, repr(order)
         self.batch_size = self.width = batch_size
         size, share = -(-row_count // parts), batch_size // parts
+        orders = order._for_parts(row_count, map(self.rows_of, range(parts)))
         try:
-            orders = order._for_parts(self.rows_of(part) for part in range(parts))
             schedules = [part._schedule(size, share) for part in orders]
         except ValueError as error:
             raise ValueError(
@@ -97,5 +97,5 @@ def _stack(*tables: np.ndarray) -> np.ndarray:
     shape = np.max([table.shape for table in tables], axis=0).astype(int)
     stacked = np.zeros((len(tables), *shape), tables[0].dtype)
     for part, table in enumerate(tables):
-        stacked[part, *map(slice, table.shape)] = table
+        stacked[part, ...][tuple(map(slice, table.shape))] = table
     return stacked

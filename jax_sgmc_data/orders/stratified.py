@@ -53,14 +53,15 @@ class Stratified(Order):
             )
         return _Streams(self, row_count, batch_size)
 
-    def _for_parts(self, parts: Iterable[np.ndarray]) -> list[Order]:
+    def _for_parts(self, row_count: int, parts: Iterable[np.ndarray]) -> Iterable[Order]:
+        check_length("labels", len(self._members), row_count)
         labels = np.empty(len(self._members), np.uint32)
         labels[self._members] = np.repeat(np.arange(len(self._sizes)), self._sizes)
         by_size = np.array_equal(self._shares, self._sizes)
-        return [
+        return (
             Stratified(labels[rows], None if by_size else self._shares[np.unique(labels[rows])])
             for rows in parts
-        ]
+        )
 
     def __repr__(self) -> str:
         return f"Stratified(<{len(self._members)} labels in {len(self._sizes)} classes>)"

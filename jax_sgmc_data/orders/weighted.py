@@ -37,9 +37,10 @@ class Weighted(Order):
         check_length("weights", len(self._table), row_count)
         return _Aliased(self, row_count, batch_size)
 
-    def _for_parts(self, parts: Iterable[np.ndarray]) -> list[Order]:
+    def _for_parts(self, row_count: int, parts: Iterable[np.ndarray]) -> Iterable[Order]:
+        check_length("weights", len(self._table), row_count)
         units = alias.units(self._table)
-        return [Weighted(units[rows]) for rows in parts]
+        return (Weighted(units[rows]) for rows in parts)
 
     def __repr__(self) -> str:
         return f"Weighted(<{len(self._table)} weights>)"

@@ -1,7 +1,6 @@
 """NumPy's own files, through memory maps."""
 
 import dataclasses
-import logging
 import math
 import os
 import struct
@@ -11,13 +10,11 @@ from typing import IO, Any
 import jax
 import numpy as np
 
+from jax_sgmc_data.log import log
 from jax_sgmc_data.sources.arrays import ArrayColumn, take_rows
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.fields import PyTree, native, unsupported
 from jax_sgmc_data.sources.files import File
-
-# Follows absl's verbosity. `absl.logging` itself defines global flags when it is imported.
-_log = logging.getLogger("absl.jax_sgmc_data")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +103,7 @@ def _member(
             return stored
         if entry.compress_type == zipfile.ZIP_STORED:
             return _mapped(name, stored)
-        _log.debug("%s is read into memory: it is compressed as a whole", name)
+        log.debug("%s is read into memory: it is compressed as a whole", name)
         member.seek(0)
         return _columns(name, stored, loaded=np.lib.format.read_array(member))
 
@@ -133,7 +130,7 @@ def _header(
 
 
 def _mapped(name: str, stored: StoredArray) -> PyTree:
-    _log.debug("%s is read by memory map: it is not compressed", name)
+    log.debug("%s is read by memory map: it is not compressed", name)
     return _columns(name, stored)
 
 

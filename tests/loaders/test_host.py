@@ -230,3 +230,32 @@ def test_ctrl_c_ends_a_long_loop_and_no_later_one():
         interrupt(scan.lower().compile())
     """
     assert run_python(code).split() == ["True"] * 3
+
+
+def test_a_pickled_loader_still_serves_booleans():
+    rows = jsd.from_arrays(np.arange(6) % 2 == 0)
+    loader = pickle.loads(pickle.dumps(jsd.HostLoader(rows, 3, order=jsd.Sequential())))
+    assert loader.get_batch(loader.init_state(0))[1].tolist() == [True, False, True]
+
+
+def test_stats_count_reads_hits_and_bytes():
+    source = Counting(1000)
+    with jsd.HostLoader(source, 5, cached_batches=4, prefetch=2) as loader:
+        source.reads.clear()
+        state, _ = loader.get_batch(loader.init_state(0))
+        while loader.stats().bytes_held < 2 * 20 * 4:
+            time.sleep(0.01)
+        assert loader.stats()[:4] == (3, 60, 1, 0)
+        assert sum(map(len, source.reads)) == 60
+        loader.get_batch(loader.seek(state, 4))
+        assert loader.stats()[2:4] == (2, 1)
+    stats = loader.stats()
+    assert stats.waited_seconds > 0
+    assert stats.bytes_held == 0 < 2 * 20 * 4 <= stats.peak_bytes_held <= 3 * 20 * 4
+
+
+def test_the_log_says_why_blocks_have_their_length(caplog):
+    with caplog.at_level("DEBUG", logger="absl"):
+        jsd.HostLoader(np.zeros((10, 1000), np.float32), 5, memory_limit=2**24)
+    assert "Blocks of 6 batches" in caplog.text
+    assert f"must fit in {2**24} bytes" in caplog.text

@@ -1,7 +1,6 @@
 """One HDF5 dataset, behind the fastest reader that is safe for it."""
 
 import contextlib
-import logging
 import math
 import os
 from typing import TypeAlias
@@ -9,6 +8,7 @@ from typing import TypeAlias
 import h5py
 import numpy as np
 
+from jax_sgmc_data.log import log
 from jax_sgmc_data.sources.files import File
 from jax_sgmc_data.sources.hdf5 import filters
 from jax_sgmc_data.sources.hdf5.decoded import DecodedReader, LibraryChunks, RawChunks
@@ -25,8 +25,6 @@ from jax_sgmc_data.sources.hdf5.layout import (
 # How much h5py reads at once of a dataset that has no chunks.
 _PIECE_BYTES = 2**20
 
-# Follows absl's verbosity. `absl.logging` itself defines global flags when it is imported.
-_log = logging.getLogger("absl.jax_sgmc_data")
 
 _Reader: TypeAlias = MappedReader | MappedChunkReader | DecodedReader
 
@@ -62,7 +60,7 @@ class StoredDataset:
             fallback = LibraryChunks(self._label, origin, path, [], pipeline)
             whole = _layout(dataset, axis, [])
             reader, self.read_by, reason = _raw_reader(dataset, whole, file, fallback, memory_map)
-        _log.debug("%s is read by %s: %s", self._label, self.read_by, reason)
+        log.debug("%s is read by %s: %s", self._label, self.read_by, reason)
         chunks = LibraryChunks(self._label, origin, path, members, pipeline)
         self._reader = reader or DecodedReader(self._label, layout, chunks)
         self.decoded_bytes = getattr(self._reader, "decoded_bytes", 0)
