@@ -44,14 +44,18 @@ for name, kind in {"host": jsd.HostLoader, "device": jsd.DeviceLoader}.items():
     state, batches = run_batches(loader, loader.init_state(0), 3)
     loader.save_state(state, f"{folder}/{name}.json")
     found[name] = whole([batches[0], loader.scan(collect, state, None, steps=4)[2][0]])
-    found[f"{name} iterate"] = whole([x["i"] for x in kind(rows, 8, order=jsd.Sequential()).iterate(0, sharding=sharding)])
+    epoch = kind(rows, 8, order=jsd.Sequential()).iterate(0, sharding=sharding)
+    found[f"{name} iterate"] = whole([batch["i"] for batch in epoch])
     loader = kind(rows, 8, sharding=sharding)
-    found[f"{name} passes"] = [int(loader.sum_all(lambda row: row["i"])), loader.map_all(lambda row: row["i"]).tolist()]
+    found[f"{name} passes"] = [
+        full_pass(lambda row: row["i"]).tolist() for full_pass in (loader.sum_all, loader.map_all)
+    ]
 
 with jax.set_mesh(sharding.mesh):
     loader = jsd.DeviceLoader(rows, 8, sharding=sharding, split_rows=True)
     found["split"] = whole(loader.scan(collect, loader.init_state(0), None, steps=6)[2][0]["i"])
-    chains = jax.shard_map(jax.vmap((plain := jsd.HostLoader(rows, 8)).get_batch), out_specs=jax.P("data"))
+    plain = jsd.HostLoader(rows, 8)
+    chains = jax.shard_map(jax.vmap(plain.get_batch), out_specs=jax.P("data"))
     states, _ = jax.jit(lambda: chains(jax.reshard(plain.init_state(0, chains=4), jax.P("data"))))()
     found["chains"] = plain.save_state(states)
 
@@ -79,9 +83,10 @@ print("found", json.dumps(found))
 """
 
 FAILING = """
-loader = jsd.HostLoader(Failing(80, 47), 8, order=jsd.Sequential(), sharding=sharding, cached_batches=2)
+source, order = Failing(80, 47), jsd.Sequential()
+loader = jsd.HostLoader(source, 8, order=order, sharding=sharding, cached_batches=2)
 if sys.argv[4] == "scan":
-    loader.scan(lambda total, batch, *_: (total + batch.sum(), None), loader.init_state(0), 0, steps=10)
+    loader.scan(lambda total, x, *_: (total + x.sum(), None), loader.init_state(0), 0, steps=10)
 else:
     for batch in loader.iterate(0):
         int(batch.sum())

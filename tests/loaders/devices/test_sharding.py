@@ -174,9 +174,8 @@ def test_one_device_places_everything(make_loader, wrapped):
 
 @pytest.mark.parametrize("loop", ["scan", "get_batch", "chains", "iterate"])
 def test_a_failed_read_raises_on_all_devices_instead_of_hanging_them(loop):
-    loader = jsd.HostLoader(
-        Failing(80, bad=47), 8, order=jsd.Sequential(), sharding=make_sharding("4x2-auto"), cached_batches=2
-    )  # fmt: skip
+    source, sharding = Failing(80, bad=47), make_sharding("4x2-auto")
+    loader = jsd.HostLoader(source, 8, order=jsd.Sequential(), sharding=sharding, cached_batches=2)
 
     def total(state):
         return run_batches(loader, state, 10)[1][0].sum()
