@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 
 __all__ = ["color_jitter", "compose", "normalize", "random_crop", "random_flip", "random_rotation"]
 

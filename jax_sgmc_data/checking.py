@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import tree
 
-from jax_sgmc_data.arguments import whole_number
-from jax_sgmc_data.failures import Failure
+from jax_sgmc_data.base.arguments import whole_number
+from jax_sgmc_data.base.failures import Failure
 from jax_sgmc_data.sources.arrays import is_list_of_values
 from jax_sgmc_data.sources.fields import field_name
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jax_sgmc_data import checking, pipeline
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.loaders.device import DeviceLoader
 from jax_sgmc_data.loaders.host import HostLoader
 from jax_sgmc_data.loaders.iterator import Epochs
@@ -204,11 +204,11 @@ class Dataset:
     ) -> Epochs:
         """Batches for a Python loop, from a loader for where the rows already are.
 
-        `options` are those of `iterate` and of `HostLoader`. `sharding` goes to either loader.
+        `options` are those of `iterate` and of the loaders.
         """
         loop = {name: options.pop(name) for name in _ITERATE_OPTIONS if name in options}
-        for_host = options.keys() - {"sharding"}
-        make = DeviceLoader if self._table.on_device and not for_host else HostLoader
+        for_device = self._table.on_device and options.keys() <= {"sharding"}
+        make = DeviceLoader if for_device or "split_rows" in options else HostLoader
         return make(self, n, order=order, **options).iterate(seed, **loop)
 
     def check(

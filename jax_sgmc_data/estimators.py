@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sgmc_data.frozen import Frozen
+from jax_sgmc_data.base.frozen import Frozen
 from jax_sgmc_data.loaders.loader import Loader
 from jax_sgmc_data.loaders.state import MiniBatchInformation
 from jax_sgmc_data.sources.fields import PyTree

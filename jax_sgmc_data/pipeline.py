@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_sgmc_data.failures import Failure, attempt
+from jax_sgmc_data.base.failures import Failure, attempt
 from jax_sgmc_data.loaders.maps import map_rows, mapped_spec
 from jax_sgmc_data.orders.view_keys import fold_words
 from jax_sgmc_data.sources.fields import PyTree, device_spec, narrow_all

@@ -2,7 +2,7 @@
 
 import pickle
 
-from jax_sgmc_data.failures import attempt
+from jax_sgmc_data.base.failures import attempt
 
 
 class Awkward(Exception):

@@ -99,7 +99,7 @@ def backward_imports(module, source):
     """Imports must point from the rest to `loaders`, and from there to `orders` and `sources`."""
     part = module.split(".")[1]
     imported = imported_parts(module, source) - {part}
-    ground = {"arguments", "failures", "frozen", "log", "padding"}
+    ground = {"base"}
     below_loaders = ground | {"orders", "sources", "workers"}
     allowed = {
         **dict.fromkeys([*ground, "orders", "workers"], ground),
@@ -129,7 +129,7 @@ def test_imports_point_one_way():
         ("loaders.host", "import jax_sgmc_data.dataset", "dataset"),
         ("loaders.host", "import jax_sgmc_data as jsd", "__init__"),
         ("workers.pool", "from jax_sgmc_data.sources.fields import narrow", "sources"),
-        ("padding", "from jax_sgmc_data.streams import collate", "streams"),
+        ("base.padding", "from jax_sgmc_data.streams import collate", "streams"),
         ("sources.host_maps", "from jax_sgmc_data.streams.parallel import Parallel", "streams"),
         ("dataset", "from jax_sgmc_data import streams", "streams"),
         ("dataset", "from jax_sgmc_data import compat", "compat"),

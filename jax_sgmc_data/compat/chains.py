@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.compat.options import ORDERS
 from jax_sgmc_data.loaders import checkpoint
 from jax_sgmc_data.loaders.host import HostLoader

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.compat import options
 from jax_sgmc_data.compat.abstract import DataLoader, DeviceDataLoader, HostDataLoader
 from jax_sgmc_data.compat.cache import CacheState

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.replacement import Replacement
 from jax_sgmc_data.orders.sequential import Sequential

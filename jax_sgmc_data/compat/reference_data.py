@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.compat import options
 from jax_sgmc_data.compat.abstract import DataLoader, DeviceDataLoader, HostDataLoader
 from jax_sgmc_data.compat.cache import CacheState, Feed

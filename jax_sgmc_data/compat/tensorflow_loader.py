@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.compat import options
 from jax_sgmc_data.compat.abstract import HostDataLoader
 from jax_sgmc_data.sources.fields import PyTree, map_fields

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 
-from jax_sgmc_data.log import log
+from jax_sgmc_data.base.log import log
 
 _DEFAULT_LIMIT = 2**30
 

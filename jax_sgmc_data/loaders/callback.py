@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_sgmc_data.base.log import log
 from jax_sgmc_data.loaders import interrupts
 from jax_sgmc_data.loaders.manual import manual_axes, vary_like
-from jax_sgmc_data.log import log
+from jax_sgmc_data.loaders.wire import Wire
 from jax_sgmc_data.sources.fields import PyTree
 
 try:
@@ -57,15 +58,11 @@ def call_host(fn: Callable[[np.ndarray], PyTree], spec: PyTree, request: jax.Arr
 
 def bare_call(fn: Callable[[np.ndarray], PyTree], spec: PyTree, request: jax.Array) -> PyTree:
     """`call_host`, without any care for errors and Ctrl-C."""
-    fields, structure = jax.tree.flatten(spec)
-    wire = [_wire_spec(field) for field in fields]
+    wire = Wire(spec)
 
     def answer(request: Any) -> list[np.ndarray]:
         request = np.asarray(request)
-        return [
-            np.ascontiguousarray(x).view(sent.dtype).reshape(*request.shape[:-1], *sent.shape)
-            for x, sent in zip(jax.tree.leaves(fn(request)), wire, strict=True)
-        ]
+        return wire.pack(fn(request), lanes=request.shape[:-1])
 
     def answer_in_place(context: Any, outputs: list[Any], request: Any) -> None:
         for output, x in zip(outputs, answer(request), strict=True):
@@ -73,32 +70,8 @@ def bare_call(fn: Callable[[np.ndarray], PyTree], spec: PyTree, request: jax.Arr
                 np.asarray(output)[...] = x
 
     if buffer_callback is not None and jax.default_backend() == "cpu":
-        received = buffer_callback(answer_in_place, wire, vmap_method="broadcast_all")(request)
+        received = buffer_callback(answer_in_place, wire.spec, vmap_method="broadcast_all")(request)
     else:
-        received = jax.pure_callback(answer, wire, request, vmap_method="broadcast_all")
+        received = jax.pure_callback(answer, wire.spec, request, vmap_method="broadcast_all")
     # JAX takes a callback's result to be the same on all devices.
-    return vary_like(jax.tree.unflatten(structure, map(_from_wire, received, fields)), request)
-
-
-def _wire_spec(field: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    """The type in which a field crosses.
-
-    Callback threads do not see `with jax.enable_x64()`, and would cut 64-bit values short.
-    """
-    dtype = field.dtype
-    if dtype.itemsize >= 8 and dtype != np.complex64:
-        return jax.ShapeDtypeStruct((*field.shape, dtype.itemsize // 4), np.uint32)
-    if dtype.kind == "V" or np.dtype(dtype.type).isbuiltin != 1:  # bfloat16 and its kin.
-        return jax.ShapeDtypeStruct(field.shape, f"u{dtype.itemsize}")
-    return field
-
-
-def _from_wire(x: jax.Array, field: jax.ShapeDtypeStruct) -> jax.Array:
-    if field.dtype == np.complex128:
-        parts = jax.lax.bitcast_convert_type(x.reshape(*field.shape, 2, 2), np.float64)
-        return jax.lax.complex(parts[..., 0], parts[..., 1])
-    if x.dtype == field.dtype:
-        return x
-    x = jax.lax.bitcast_convert_type(x, field.dtype)
-    # NumPy keeps a 4-bit value in the low half of a byte.
-    return x if x.shape == field.shape else x[..., 0]
+    return vary_like(wire.unpack(received), request)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.loaders import block_cache, deliveries, processes
 from jax_sgmc_data.loaders.budget import Budget
 from jax_sgmc_data.loaders.fetch import any_chain, block_spec, fetch

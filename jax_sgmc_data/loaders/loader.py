@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sgmc_data.arguments import whole_number
-from jax_sgmc_data.frozen import Frozen
+from jax_sgmc_data.base.arguments import whole_number
+from jax_sgmc_data.base.frozen import Frozen
 from jax_sgmc_data.loaders import checkpoint, full_pass, loops, processes
 from jax_sgmc_data.loaders.iterator import Epochs
 from jax_sgmc_data.loaders.manual import manual_axes, vary_like, varying_axes

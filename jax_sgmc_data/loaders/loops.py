@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.loaders.manual import output_types, zeros_of
 from jax_sgmc_data.loaders.progress import TICKS, Progress
 from jax_sgmc_data.loaders.state import Batches, State

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sgmc_data.frozen import Frozen
+from jax_sgmc_data.base.frozen import Frozen
 from jax_sgmc_data.loaders.sharding import Layout
 from jax_sgmc_data.orders.parts import Parts
 from jax_sgmc_data.orders.schedule import ROW_LIMIT, Schedule

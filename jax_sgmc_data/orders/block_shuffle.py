@@ -1,6 +1,6 @@
 """A shuffle that stays within a few blocks of rows at a time."""
 
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.orders.hashing import fold
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.permutation import permute, round_count

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.orders.hashing import fold
 from jax_sgmc_data.orders.permutation import permute
 from jax_sgmc_data.orders.words import Word, namespace, scale, word

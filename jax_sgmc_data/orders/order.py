@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
-from jax_sgmc_data.frozen import Frozen
+from jax_sgmc_data.base.frozen import Frozen
 from jax_sgmc_data.orders.hashing import digest
 from jax_sgmc_data.orders.key import Key
 from jax_sgmc_data.orders.own import OwnSchedule

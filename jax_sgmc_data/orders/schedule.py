@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
-from jax_sgmc_data.frozen import Frozen
+from jax_sgmc_data.base.frozen import Frozen
 from jax_sgmc_data.orders import words
 from jax_sgmc_data.orders.hashing import Domain, fold, in_domain
 from jax_sgmc_data.orders.key import Key

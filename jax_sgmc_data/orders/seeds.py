@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.orders.hashing import Domain, fold, in_domain, mix
 from jax_sgmc_data.orders.words import Pair, Word, namespace, pack, unpack, word
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.sources.arrow import ArrowColumn, ArrowRows, MaskColumn, is_list
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.fields import PyTree, describe, native

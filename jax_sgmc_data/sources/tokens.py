@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_sgmc_data.padding import check_lengths
+from jax_sgmc_data.base.padding import check_lengths
 from jax_sgmc_data.sources.arrow import ArrowRows
 from jax_sgmc_data.sources.columns import Column
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_sgmc_data.arguments import whole_number
-from jax_sgmc_data.failures import Failure, attempt
+from jax_sgmc_data.base.arguments import whole_number
+from jax_sgmc_data.base.failures import Failure, attempt
 from jax_sgmc_data.streams.collating import Collator
 from jax_sgmc_data.streams.passes import Items, Pass, Step
 from jax_sgmc_data.streams.structure import columns

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tree
 
-from jax_sgmc_data import padding
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base import padding
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.sources.fields import PyTree, field_name, fill_value
 from jax_sgmc_data.streams.structure import Path, columns, is_nothing, joined_type, option_name
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.loaders.state import MiniBatchInformation
 from jax_sgmc_data.sources.fields import PyTree, device_spec, narrow_all
 from jax_sgmc_data.streams.blocks import Rows

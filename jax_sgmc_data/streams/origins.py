@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from jax_sgmc_data.failures import Failure
+from jax_sgmc_data.base.failures import Failure
 from jax_sgmc_data.streams.passes import ORIGIN, Items, Pass, Worker
 from jax_sgmc_data.streams.tensors import without_tensors
 

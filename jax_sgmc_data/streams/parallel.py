@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_sgmc_data.failures import Failure
+from jax_sgmc_data.base.failures import Failure
 from jax_sgmc_data.streams.passes import GLOBALS, Items, Origin, Pass, Step, through
 from jax_sgmc_data.streams.prefetching import Prefetch
 from jax_sgmc_data.streams.skipping import SkipErrors

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jax_sgmc_data.failures import Failure
+from jax_sgmc_data.base.failures import Failure
 
 Items = Iterator[Any]
 Running = Generator[Any, None, None]

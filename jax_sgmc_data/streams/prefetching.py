@@ -5,7 +5,7 @@ import queue
 import threading
 from typing import Any
 
-from jax_sgmc_data.failures import Failure
+from jax_sgmc_data.base.failures import Failure
 from jax_sgmc_data.streams.passes import Items, Pass, Step
 
 _END = object()

@@ -1,7 +1,6 @@
 """Hands compiled code the blocks of chains that move on with every read, through `io_callback`."""
 
 import collections
-import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,6 +12,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 from jax_sgmc_data.loaders import interrupts
+from jax_sgmc_data.loaders.wire import Wire
 from jax_sgmc_data.sources.fields import PyTree
 
 TOKEN = jax.ShapeDtypeStruct((), np.int32)
@@ -58,8 +58,12 @@ class Relay:
         `copies` of the program ask for the same block.
         """
         interrupts.watch()
-        serve = functools.partial(self.serve, copies=copies)
-        return io_callback(serve, (spec, TOKEN), *request, ordered=self._ordered)
+        wire = Wire((spec, TOKEN))
+
+        def serve(*request: Any) -> list[np.ndarray]:
+            return wire.pack(self.serve(*request, copies=copies))
+
+        return wire.unpack(io_callback(serve, wire.spec, *request, ordered=self._ordered))
 
     def release(self) -> None:
         """Drops the blocks that wait for copies of a program."""

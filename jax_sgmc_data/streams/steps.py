@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_sgmc_data.failures import Failure
+from jax_sgmc_data.base.failures import Failure
 from jax_sgmc_data.streams.passes import SHUFFLE, Items, Pass, Step
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Siz
 from typing import Any, NamedTuple, Self
 
 from jax_sgmc_data import checking
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.dataset import Dataset
 from jax_sgmc_data.pipeline import step_name
 from jax_sgmc_data.sources import spool

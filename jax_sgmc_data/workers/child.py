@@ -10,7 +10,7 @@ import time
 from multiprocessing import spawn
 from typing import Any
 
-from jax_sgmc_data.failures import Failure
+from jax_sgmc_data.base.failures import Failure
 from jax_sgmc_data.workers.channel import Channel
 
 NO_BACKEND = "none_in_a_worker_process"

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax_sgmc_data.failures import Failure
+from jax_sgmc_data.base.failures import Failure
 from jax_sgmc_data.workers.channel import Channel
 from jax_sgmc_data.workers.child import explained
 from jax_sgmc_data.workers.pool import Pool, pickled

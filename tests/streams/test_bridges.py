@@ -167,3 +167,11 @@ def test_close_ends_the_threads():
         loader.init_state()
         assert worker_threads() - before
     assert worker_threads() <= before
+
+
+def test_values_of_64_bits_reach_compiled_code_whole():
+    values = [2**60 + i for i in range(6)]
+    with jax.enable_x64():
+        loader = jsd.streams.StreamLoader(jsd.streams.from_iterable(values), 2, cached_batches=1)
+        _, batches = jax.lax.scan(lambda s, _: loader.get_batch(s), loader.init_state(), length=3)
+        assert batches.ravel().tolist() == values

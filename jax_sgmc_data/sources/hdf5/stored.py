@@ -8,7 +8,7 @@ from typing import TypeAlias
 import h5py
 import numpy as np
 
-from jax_sgmc_data.log import log
+from jax_sgmc_data.base.log import log
 from jax_sgmc_data.sources.files import File
 from jax_sgmc_data.sources.hdf5 import filters
 from jax_sgmc_data.sources.hdf5.decoded import DecodedReader, LibraryChunks, RawChunks

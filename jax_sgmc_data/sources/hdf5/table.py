@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_sgmc_data.arguments import whole_number
+from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.concatenated import Concatenated
 from jax_sgmc_data.sources.fields import describe, native

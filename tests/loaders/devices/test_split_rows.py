@@ -110,3 +110,9 @@ def test_what_cannot_be_split_is_refused():
         loader.get_batch(loader.init_state(0))
     with pytest.raises(ValueError, match="sharded already"):
         loader.shard(0, 2)
+
+
+def test_a_datasets_batch_takes_split_rows():
+    data = jsd.from_arrays(np.arange(16))
+    batches = data.batch(8, sharding=make_sharding("4-auto"), split_rows=True)
+    assert next(iter(batches)).tolist() == [0, 1, 4, 5, 8, 9, 12, 13]

@@ -1,0 +1,1 @@
+"""Small pieces that all parts share, and that import none of them."""
