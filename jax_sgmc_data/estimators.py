@@ -14,6 +14,7 @@ from jax import lax
 
 from jax_sgmc_data.base.frozen import Frozen
 from jax_sgmc_data.loaders.loader import Loader
+from jax_sgmc_data.loaders.manual import vary_like
 from jax_sgmc_data.loaders.state import MiniBatchInformation
 from jax_sgmc_data.sources.fields import PyTree
 
@@ -85,7 +86,13 @@ def grad_estimator(
     >>> float(gradient(3.0, minibatch))
     4.0
     """
-    return jax.grad(logdensity_estimator(logprior_fn, loglikelihood_fn))
+    gradient = jax.grad(logdensity_estimator(logprior_fn, loglikelihood_fn))
+
+    def estimate(position: PyTree, minibatch: _Minibatch) -> PyTree:
+        # Inside `shard_map`, JAX would add up the gradients of a position that all devices share.
+        return gradient(vary_like(position, minibatch), minibatch)
+
+    return estimate
 
 
 class ControlVariates(Frozen):
@@ -140,10 +147,11 @@ class ControlVariates(Frozen):
                 "match. For a stack of chains, map over both with jax.vmap."
             )
         gradient = jax.grad(_batch_loglikelihood, argnums=1)
+        position, center = vary_like((position, self.center), minibatch)
         return jax.tree.map(
             lambda here, there, full, prior: (here - there) + (full + prior),
             gradient(self._loglikelihood_fn, position, minibatch),
-            gradient(self._loglikelihood_fn, self.center, minibatch),
+            gradient(self._loglikelihood_fn, center, minibatch),
             self._full_gradient,
             jax.grad(_scalar, argnums=2)("logprior_fn", self._logprior_fn, position),
         )
@@ -157,7 +165,7 @@ def _full_gradient(loglikelihood_fn: _LogLikelihood, loader: Loader, center: PyT
         return _scalar("loglikelihood_fn", loglikelihood_fn, position, row)
 
     # Summing the rows' own gradients would hold a copy of the parameters for each row of a batch.
-    return jax.grad(lambda position: loader.sum_all(term, position))(center)
+    return jax.grad(lambda position: loader.sum_all(term, position))(vary_like(center, loader))
 
 
 def _batch_loglikelihood(

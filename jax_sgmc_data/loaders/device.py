@@ -1,6 +1,7 @@
 """The loader whose rows live on the device."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from operator import getitem
 from typing import Any, Self
@@ -22,7 +23,7 @@ from jax_sgmc_data.orders.schedule import Draw, Schedule
 from jax_sgmc_data.orders.shuffle import Shuffle
 from jax_sgmc_data.orders.words import settle
 from jax_sgmc_data.sources.arrays import CACHE_LINE
-from jax_sgmc_data.sources.fields import PyTree, row_bytes
+from jax_sgmc_data.sources.fields import PyTree, device_spec, row_bytes
 from jax_sgmc_data.sources.foreign import unpack_data
 
 # A block should stay in a CPU core's own cache while the loop works through it.
@@ -70,8 +71,10 @@ class DeviceLoader(Loader):
         self._random_maps, self._first = self._stage.random_maps, None
         schedule, digests, self._layout = plan(table, batch_size, order, sharding, split_rows)
         self._digests = self._layout.replicate(digests)
-        processes.check_loaders(self._with(_schedule=schedule), table.read, parts=schedule.parts)
-        self._rows, self._schedule = upload_to(self._layout, table, schedule)
+        read = functools.partial(table.read_as, spec=device_spec(table.spec))
+        processes.check_loaders(self._with(_schedule=schedule), read, parts=schedule.parts)
+        with processes.together(self._layout):
+            self._rows, self._schedule = upload_to(self._layout, table, schedule)
         table.close()
 
     def stats(self) -> Stats:

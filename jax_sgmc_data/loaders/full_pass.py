@@ -1,6 +1,5 @@
 """A function of every row: `map_all` and `sum_all`."""
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,7 @@ from jax import lax
 
 from jax_sgmc_data.loaders.loops import scan_blocks
 from jax_sgmc_data.loaders.manual import output_types, zeros_of
-from jax_sgmc_data.loaders.maps import map_rows, refuse_random
+from jax_sgmc_data.loaders.maps import map_shards, refuse_random
 from jax_sgmc_data.loaders.state import Batches
 from jax_sgmc_data.orders.sequential import Sequential
 from jax_sgmc_data.sources.fields import PyTree
@@ -64,8 +63,8 @@ class _Pass:
         self._start = jnp.zeros(3, jnp.uint32)
 
     def terms(self, batch: Batches) -> PyTree:
-        maps = functools.partial(map_rows, self._loader._stage)
-        return self._per_row(self._loader._layout.each(maps, [0], 0)(batch.rows))
+        unused = jnp.stack([jnp.zeros_like(batch.draw.row, jnp.uint32)] * 2, axis=1)
+        return self._per_row(map_shards(self._loader, batch.rows, unused))
 
     def first_batch(self) -> Batches:
         return jax.tree.map(lambda x: x[0], self._fetch(self._start, 1))

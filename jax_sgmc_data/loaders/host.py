@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.base.arguments import whole_number
-from jax_sgmc_data.loaders import block_cache, deliveries, processes
+from jax_sgmc_data.loaders import block_cache, deliveries, interrupts, processes
 from jax_sgmc_data.loaders.budget import Budget
 from jax_sgmc_data.loaders.fetch import any_chain, block_spec, fetch
 from jax_sgmc_data.loaders.loader import Loader, plan
@@ -78,8 +78,9 @@ class HostLoader(Loader):
         row_bytes, decodes = table.widest_row() + _BOOKKEEPING_BYTES, table.decoded_bytes > 0
         budget = Budget(row_bytes, self.batch_size, cached_batches, prefetch, memory_limit, decodes)
         self._reader = Reader(table, device_spec(table.spec), budget, workers)
-        self._longest_block(chains=1)
-        table.check_fits(self._reader.spec)
+        with processes.together(self._layout):
+            self._longest_block(chains=1)
+            table.check_fits(self._reader.spec)
         self._programs = Programs(self)
         self._check_processes()
         # Random, so that a state from another run cannot pass for one of this loader's.
@@ -159,7 +160,7 @@ class HostLoader(Loader):
         result = program(self._first, *args)
         # A caller that gave h5py an unfinished result would wait for it under the lock that the
         # loop needs.
-        return result if loop is apply else jax.block_until_ready(result)
+        return result if loop is apply else interrupts.wait_for(result)
 
 
 def _on_variant(

@@ -9,9 +9,30 @@ import os
 import signal
 import sys
 import threading
+from typing import Any
+
+import jax
 
 _pipe: tuple[int, int] | None = None
 _main_was_at: tuple[int, int] | None = None
+_stopping = threading.Event()
+
+
+def wait_for(result: Any) -> Any:
+    """`jax.block_until_ready`, which on Ctrl-C also ends the loop that it waits for.
+
+    A loop on several devices does not hold up the main thread, which so gets the signal itself.
+    """
+    try:
+        return jax.block_until_ready(result)
+    except KeyboardInterrupt:
+        _stopping.set()
+        try:
+            with contextlib.suppress(Exception):
+                jax.block_until_ready(result)
+        finally:
+            _stopping.clear()
+        raise
 
 
 def watch() -> None:
@@ -32,6 +53,8 @@ def watch() -> None:
 def check() -> None:
     """Raises `KeyboardInterrupt` if Ctrl-C is waiting for the main thread."""
     global _main_was_at
+    if _stopping.is_set():
+        raise KeyboardInterrupt
     if not _pipe:
         return
     signals = b""

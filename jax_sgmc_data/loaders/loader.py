@@ -215,7 +215,10 @@ class Loader(Frozen, abc.ABC):
         >>> host.position(host.load_state(saved))
         (1, 5)
         """
-        key, cursor = checkpoint.decode(checkpoint_or_path, self._schedule, self._digests, check)
+        with processes.together(self._layout):
+            key, cursor = checkpoint.decode(
+                checkpoint_or_path, self._schedule, self._digests, check
+            )
         state = self._state(key, cursor)
         off_grid = self._schedule.pads(cursor[..., 2]) and not self._schedule.pads()
         return dataclasses.replace(state, grid=1) if off_grid else state

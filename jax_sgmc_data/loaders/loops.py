@@ -126,7 +126,7 @@ def scan(
             kept = jax.tree.map(lambda k, y: k.at[done // thin].set(y, mode="drop"), kept, output)
         return (done + 1, carry, kept), output if thin == 1 else None
 
-    bar = Progress(steps)
+    bar = Progress(steps, alone=not loader._layout.mesh and jax.sharding.get_abstract_mesh().empty)
 
     def with_bar(run_block: Any) -> Any:
         def reporting(loop: Any, xs: PyTree) -> Any:

@@ -19,13 +19,32 @@ if TYPE_CHECKING:
 
 def map_batch(loader: "Loader", key: jax.Array, cursor: jax.Array, rows: PyTree) -> PyTree:
     """The batch at `cursor`, from its stored `rows`."""
+    layout = loader._layout
 
-    def map_shard(key: jax.Array, cursor: jax.Array, rows: PyTree) -> PyTree:
-        schedule, cursor = loader._layout.narrow(loader._schedule, cursor)
-        words = row_words(schedule, key, cursor, Domain.MAP)
+    def shard_words(key: jax.Array, cursor: jax.Array) -> jax.Array:
+        schedule, cursor = layout.narrow(loader._schedule, cursor)
+        return row_words(schedule, key, cursor, Domain.MAP)
+
+    words = layout.each(shard_words, (None, None), 0)(key, loader._aimed(cursor))
+    return map_shards(loader, rows, words)
+
+
+def map_shards(loader: "Loader", rows: PyTree, words: jax.Array) -> PyTree:
+    """The maps on each device's own rows, with two `words` a row for the random ones."""
+
+    def run(rows: PyTree, words: jax.Array) -> PyTree:
         return loader._stage.on_rows(rows, Seeds(words, 0, fold_words))
 
-    return loader._layout.each(map_shard, (None, None, 0), 0)(key, loader._aimed(cursor), rows)
+    if loader._stage is NOTHING:
+        return rows
+    try:
+        return loader._layout.each(run, (0, 0), 0)(rows, words)
+    except (NotImplementedError, ValueError):
+        # JAX refuses that if a map closes over an array on an explicit mesh. Such a map runs on
+        # the whole batch, under the same rules as the user's step.
+        if not jax.typeof(words).sharding.mesh.explicit_axes:
+            raise
+    return run(rows, words)
 
 
 def map_rows(stage: Stage, rows: PyTree) -> PyTree:

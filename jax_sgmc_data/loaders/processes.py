@@ -1,13 +1,15 @@
 """Checks that the processes of a mesh mean the same loader and the same state."""
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from jax_sgmc_data.loaders.faults import describe
+from jax_sgmc_data.loaders.maps import map_rows
 from jax_sgmc_data.loaders.sharding import Layout, to_host
 from jax_sgmc_data.orders.hashing import digest
 from jax_sgmc_data.sources.fields import PyTree
@@ -34,10 +36,27 @@ def exchange(layout: Layout, value: Any) -> dict[int, Any]:
     assert layout.mesh is not None
     everywhere = Layout(mesh=layout.mesh, axes=layout.mesh.axis_names)
     text = np.frombuffer(json.dumps(value).encode().ljust(_MOST_BYTES), np.uint8)
-    texts = to_host(everywhere.join(lambda *_: text[None]))
+    with jax.ensure_compile_time_eval():
+        texts = to_host(everywhere.join(lambda *_: text[None]))
     found = zip(layout.mesh.devices.flat, texts, strict=True)
     by_process = {device.process_index: text for device, text in found}
     return {process: json.loads(by_process[process].tobytes()) for process in sorted(by_process)}
+
+
+@contextlib.contextmanager
+def together(layout: Layout) -> Iterator[None]:
+    """Makes an error in one process's block an error in all, who would otherwise wait for it."""
+    if not spans_processes(layout):
+        yield
+        return
+    try:
+        yield
+    except Exception as error:
+        exchange(layout, ascii(describe(error))[1:-1][: _MOST_BYTES // 4])
+        raise
+    for process, message in exchange(layout, None).items():
+        if message is not None:
+            raise RuntimeError(f"process {process} failed. {message}")
 
 
 def check_loaders(loader: "Loader", read: Callable[[np.ndarray], PyTree], **settings: int) -> None:
@@ -48,17 +67,11 @@ def check_loaders(loader: "Loader", read: Callable[[np.ndarray], PyTree], **sett
     order, views = np.asarray(loader._digests).tolist()
     facts = {"row count": loader.observation_count, "batch_size": loader.batch_size, **settings}
     mine: dict[str, Any] = {"facts": facts, "digests": {"order": order, "views": views}}
-    try:
-        fields = jax.tree.leaves(read(indices))
+    with together(loader._layout):
+        fields = jax.tree.leaves(map_rows(loader._stage, read(indices)))
         mine["digests"]["fields"] = digest(str([(x.shape, x.dtype) for x in fields]))
         mine["sample"] = [_summary(field) for field in fields[:_SAMPLED_FIELDS]]
-    except Exception as error:  # The others are waiting to hear from this process.
-        mine = {"error": ascii(describe(error))[1:-1][: _MOST_BYTES // 4]}
-    reports = exchange(loader._layout, mine)
-    for process, report in reports.items():
-        if "error" in report:
-            raise RuntimeError(f"a read failed in process {process}. {report['error']}")
-    (first, expected), *others = reports.items()
+    (first, expected), *others = exchange(loader._layout, mine).items()
     for process, report in others:
         if difference := _difference(expected, report, indices):
             raise ValueError(f"processes {first} and {process} differ {difference}. {_SAME_DATA}")

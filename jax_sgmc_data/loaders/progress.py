@@ -13,10 +13,13 @@ TICKS = 200
 
 
 class Progress:
-    """Shows one bar for each run of a compiled loop."""
+    """Shows one bar for each run of a compiled loop.
 
-    def __init__(self, total: int) -> None:
-        self._total = total
+    Only on a device that runs `alone` does it pass on Ctrl-C. Others would be left waiting.
+    """
+
+    def __init__(self, total: int, alone: bool) -> None:
+        self._total, self._alone = total, alone
         self._bar: Any = None
         self._lock = threading.Lock()
 
@@ -32,7 +35,8 @@ class Progress:
     def _move(self, done: Any) -> None:
         from tqdm.auto import tqdm
 
-        interrupts.check()
+        if self._alone:
+            interrupts.check()
         done = int(np.asarray(done))
         with self._lock:
             if done == 0:

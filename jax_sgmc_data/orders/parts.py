@@ -40,7 +40,8 @@ class Parts(Schedule):
         except ValueError as error:
             raise ValueError(
                 f"with split_rows, each of {parts} parts has {size} rows and gives {share} of "
-                f"every batch. For a part, {error}"
+                f"every batch. For a part, {error} If only some parts are at fault, shuffle the "
+                "rows first."
             ) from error
         self.each = jax.tree.map(_stack, *schedules * (parts // len(schedules)))
         self.remainder, self.weight_dtype = self.each.remainder, self.each.weight_dtype

@@ -34,6 +34,8 @@ class File:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(path)
         self.path = os.path.realpath(os.path.expanduser(self.name))
+        if os.path.isdir(self.path):
+            raise IsADirectoryError(f"{self.name} is a folder. Name the files in it.")
         if not os.path.isfile(self.path):
             raise FileNotFoundError(f"{self.name}: there is no such file (looked for {self.path}).")
         self._stamp = self._current_stamp()

@@ -82,6 +82,11 @@ def npy_contents(path: Any) -> PyTree:
             return stored if isinstance(stored, Refused) else _mapped(file.name, stored)
         try:
             with zipfile.ZipFile(stream) as archive:
+                if {"data.npy", "format.npy", "shape.npy"} <= {*archive.namelist()}:
+                    raise ValueError(
+                        f"{file.name} holds a sparse matrix, which has no rows of one size. Save "
+                        "scipy.sparse.load_npz(path).toarray() instead."
+                    )
                 return {
                     entry.filename.removesuffix(".npy"): _member(file, stream, archive, entry)
                     for entry in archive.infolist()
@@ -119,10 +124,11 @@ def _header(
         )
     except ValueError as error:
         raise ValueError(f"{name} is not an array that np.save wrote: {error}") from error
+    if dtype.hasobject:
+        advice = "Save it as an array of numbers, or a dict of them with np.savez."
+        return Refused(name, "holds pickled objects", advice)
     if not shape:
         return Refused(name, "is a scalar, but a field needs one entry a row", "Leave it out.")
-    if dtype.hasobject:
-        return Refused(name, "holds pickled objects", "Save it as an array of numbers.")
     needed = stream.tell() + math.prod(shape) * dtype.itemsize
     if size < needed:
         raise ValueError(f"{name} is truncated: it has {size} of {needed} bytes. Save it again.")

@@ -57,7 +57,8 @@ def open_file(path: str, name: str) -> h5py.File:
         if not h5py.is_hdf5(path):
             raise OSError(
                 f"{name} is not an HDF5 file. If it is from MATLAB, save it with -v7.3; if it is "
-                "netCDF, with format NETCDF4; if it is from NumPy, use from_npy."
+                "netCDF, with format NETCDF4; if it is from NumPy, use from_npy. For a table of "
+                "text, pass pandas.read_csv(path) to from_arrays."
             ) from error
         raise OSError(
             f"{name} cannot be opened: {error}. It is damaged, or a writer still has it open."

@@ -79,6 +79,10 @@ for name, kind in {"host": jsd.HostLoader, "device": jsd.DeviceLoader}.items():
     refusal(f"{name} views", lambda: kind(rows.shuffle(rank), 8, sharding=sharding))
     refusal(f"{name} seeds", lambda: kind(rows, 8, sharding=sharding).init_state(rank))
 refusal("first read", lambda: jsd.HostLoader(Failing(80, 79 if rank else -1), 8, sharding=sharding))
+refusal("upload", lambda: jsd.DeviceLoader(Failing(80, 47), 8, sharding=sharding, split_rows=True))
+refusal("maps", lambda: jsd.HostLoader(rows.map(lambda row: row["i"] + rank), 8, sharding=sharding))
+path = f"{folder}/{'missing' if rank else 'host'}.json"
+refusal("checkpoint", lambda: jsd.HostLoader(rows, 8, sharding=sharding).load_state(path))
 print("found", json.dumps(found))
 """
 
@@ -142,7 +146,10 @@ def check_refusals(found):
         assert "differ in the values of row 0" in found[f"{name} values"]
         assert "differ in their views" in found[f"{name} views"]
         assert "different seeds" in found[f"{name} seeds"]
-    assert "process 1. OSError: row 79" in found["first read"]
+    assert "differ in the values" in found["maps"]
+    assert "row 79 is on a bad sector" in found["first read"]
+    assert "row 47 is on a bad sector" in found["upload"]
+    assert "missing.json" in found["checkpoint"]
 
 
 def check_resume(path):

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jax_sgmc_data as jsd
+from jax_sgmc_data.estimators import ControlVariates, grad_estimator
 from tests.loaders.devices.meshes import (
     AUTO,
     EXPLICIT,
@@ -218,3 +219,20 @@ def test_chains_on_one_axis_and_batches_on_another(make_loader, kind):
 
     states = jax.device_put(states, jax.NamedSharding(mesh, P("chains")))
     assert_same(jax.jit(run)(states), expected)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_the_shards_gradient_estimates_add_up_to_the_whole_batchs(check_vma):
+    loader = jsd.DeviceLoader(np.arange(16.0), 8)
+
+    def gradients(loader, count, state, theta):
+        model = (lambda t: -(t**2) / 2 / count), (lambda t, y: -((y - t) ** 2) / 2)
+        minibatch = loader.get_batch(state, information=True)[1]
+        plain, controlled = grad_estimator(*model), ControlVariates(*model, loader, 1.0)
+        return jnp.stack([plain(theta, minibatch), controlled(theta, minibatch)])
+
+    state = loader.init_state(0)
+    run = on_four(
+        lambda *args: lax.psum(gradients(mine(loader), 4, *args), "data"), P(), check_vma=check_vma
+    )
+    np.testing.assert_allclose(run(state, 3.0), gradients(loader, 1, state, 3.0), rtol=1e-6)

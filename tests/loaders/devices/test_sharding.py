@@ -20,7 +20,7 @@ from tests.loaders.devices.meshes import (
     noisy_data,
     plain_data,
 )
-from tests.support import Counting, assert_same, draw, run_batches
+from tests.support import Counting, assert_same, draw, run_batches, run_python
 
 TWO_KINDS = pytest.mark.parametrize("mesh", ["4x2-auto", "2x4-explicit"])
 
@@ -218,3 +218,43 @@ def test_bad_shardings_are_refused_with_the_fix(make_loader):
     inside = jax.shard_map(loader.get_batch, mesh=mesh, out_specs=jax.P())
     with pytest.raises(ValueError, match=r"shard\(index, count\)"):
         jax.jit(inside)(loader.init_state(0))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_map_may_close_over_an_array_on_an_explicit_mesh(make_loader, sharded):
+    sharding, values = make_sharding("8-explicit"), np.arange(48.0).reshape(16, 3)
+    with jax.set_mesh(sharding.mesh):
+        mean = jnp.arange(3.0)
+        data = jsd.from_arrays(values).map(lambda row: row - mean)
+        loader = make_loader(data, 8, sharding=sharding if sharded else None)
+        batch, info = draw(loader, 2)
+        total = loader.sum_all(jnp.sum)
+    np.testing.assert_array_equal(batch, values[info.index] - np.arange(3))
+    assert total == values.sum() - 16 * 3
+
+
+def test_ctrl_c_ends_a_scan_on_all_devices():
+    code = """
+        import os, signal, threading, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        jax.config.update("jax_num_cpu_devices", 4)
+        sharding = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
+        loader = jsd.HostLoader(np.arange(4000.0), 8, sharding=sharding, cached_batches=16)
+
+        def interrupt():
+            while not loader.stats().blocks_served > 5:
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt).start()
+        step = lambda total, batch, *_: (total + batch.sum(), None)
+        try:
+            try:
+                loader.scan(step, loader.init_state(0), 0.0, steps=2**30, progress=True)
+            finally:
+                time.sleep(0.01)  # JAX's own error can come just before the signal's.
+        except BaseException as error:
+            print("KeyboardInterrupt" in repr(error))
+        print(len(np.asarray(loader.get_batch(loader.init_state(0))[1])))
+    """
+    assert run_python(code).split() == ["True", "8"]
