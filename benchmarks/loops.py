@@ -9,7 +9,7 @@ import numpy as np
 
 import jax_sgmc_data as jsd
 from benchmarks import peers
-from benchmarks.measure import Case, interleave, print_machine, print_ratio, print_times
+from benchmarks.measure import Case, interleave, plot_times, print_machine, print_ratio, print_times
 from benchmarks.workload import COVERTYPE_SHAPE, get_batch_loop, scan_loop, table, update
 
 SETTINGS = {
@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--plot", metavar="FILE", help="draw the first setting's times")
     options = parser.parse_args()
     print_machine()
     for name in options.settings:
@@ -66,7 +67,10 @@ def main() -> None:
         if not options.no_peers:
             cases |= peers.cases(data, batch_size, steps)
         times = interleave(cases, options.repeats)
-        print_times(f"{shape[0]} x {shape[1]} float32, batch {batch_size}", times)
+        title = f"{shape[0]} x {shape[1]} float32, batch {batch_size}"
+        print_times(title, times)
+        if options.plot and name == options.settings[0]:
+            plot_times(f"{title}, jax {jax.__version__}", times, options.plot, ("device", "host"))
         for top, bottom, target in RATIOS:
             print_ratio(times, top, bottom, target if batch_size == 32 else "")
 

@@ -88,3 +88,18 @@ def print_ratio(times: Times, top: str, bottom: str, target: str = "") -> None:
         low, middle, high = np.percentile(np.divide(times[top], times[bottom]), [25, 50, 75])
         goal = f"  target {target}" if target else ""
         print(f"  {top + ' / ' + bottom:76} {middle:8.2f} ({low:.2f} to {high:.2f}){goal}")
+
+
+def plot_times(title: str, times: Times, path: str, ours: tuple[str, ...]) -> None:
+    """Draws the median and quartiles of each case. Names that start with `ours` stand out."""
+    from matplotlib.figure import Figure
+
+    names = sorted(times, key=lambda name: -statistics.median(times[name]))
+    low, middle, high = np.percentile([times[name] for name in names], [25, 50, 75], axis=1) * 1e6
+    colors = ["tab:blue" if name.startswith(ours) else "darkgray" for name in names]
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(names, middle, xerr=[middle - low, high - middle], color=colors, log=True)
+    axes.bar_label(bars, [f"{x:,.1f}" for x in middle], padding=3)
+    axes.set(title=title, xlabel="µs a step (log scale)", xlim=(1, 4 * high.max()))
+    figure.savefig(path, dpi=100)

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 
+from jax_sgmc_data.loaders.deliveries import LONGEST_BLOCK
 from jax_sgmc_data.loaders.placement import Delivery
 from jax_sgmc_data.loaders.programs import apply
 from jax_sgmc_data.loaders.sharding import to_host
 from jax_sgmc_data.loaders.state import Batches, State
+from jax_sgmc_data.orders.schedule import Draw
 from jax_sgmc_data.sources.fields import PyTree
 
 if TYPE_CHECKING:
@@ -26,10 +28,11 @@ class Epochs:
         self._loader, self._start, self._schedule = loader, state, loader._schedule
         self._information, self._progress = information, progress
         self._pads = loader._may_pad(state)
-        self._delivery = Delivery.to(device, loader._layout, with_draw=information or self._pads)
+        wanted = Draw(row=information, mask=information or self._pads, weight=information)
+        self._delivery = Delivery.to(device, loader._layout, wanted)
         self._key, self._cursor = np.asarray(state.key), np.asarray(state.cursor)
         self._blocks: Iterator[list[Batches]] | None = None
-        # What is left of the block that starts at `_cursor`, last batch first.
+        # What is left of a block, last batch first. `_taken` counts the batches from `_cursor`.
         self._waiting: list[Batches] = []
         self._taken = self._handed_out = 0
 
@@ -77,7 +80,8 @@ class Epochs:
 
     def _next(self) -> Batches:
         if not self._waiting:
-            self._cursor, self._taken = self._here(), 0
+            if self._blocks is None or self._taken > self._schedule.most_steps - LONGEST_BLOCK:
+                self._cursor, self._taken = self._here(), 0
             if self._blocks is None:
                 self._blocks = self._loader._deliver(self._key, self._cursor, self._delivery)
             self._waiting = next(self._blocks)[::-1]

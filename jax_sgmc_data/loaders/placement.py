@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.loaders.sharding import Layout, device_sharding, to_host
+from jax_sgmc_data.orders.schedule import Draw
 from jax_sgmc_data.sources.fields import PyTree
 
 
@@ -17,17 +18,17 @@ class Delivery:
     Attributes:
         device: Where the arrays go; None leaves it to JAX.
         numpy: Whether they are NumPy arrays instead.
-        with_draw: Whether the mask, weights and row numbers are needed.
+        wanted: Whether each part of the draw is needed.
         x64: The setting of the caller's thread, which worker threads do not see.
     """
 
     device: Any
     numpy: bool
-    with_draw: bool
+    wanted: Draw
     x64: bool
 
     @classmethod
-    def to(cls, device: Any, layout: Layout, with_draw: bool) -> "Delivery":
+    def to(cls, device: Any, layout: Layout, wanted: Draw) -> "Delivery":
         numpy = isinstance(device, str) and device == "numpy"
         if not (numpy or device is None or isinstance(device, jax.Device)):
             raise TypeError(f"device must be one of jax.devices() or 'numpy', but is {device!r}.")
@@ -37,7 +38,7 @@ class Delivery:
             device = layout.device
         elif device is None and isinstance(default := jax.config.jax_default_device, jax.Device):  # type: ignore[attr-defined]
             device = default
-        return cls(None if numpy else device, numpy, with_draw, jax.config.read("jax_enable_x64"))
+        return cls(None if numpy else device, numpy, wanted, jax.config.read("jax_enable_x64"))
 
     def to_device(self, tree: PyTree) -> PyTree:
         """Starts to move NumPy arrays to the device, for compiled code to take."""

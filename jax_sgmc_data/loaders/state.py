@@ -33,7 +33,7 @@ class Batches(NamedTuple):
 
     rows: PyTree
     draw: Any
-    """A `Draw`, or None for a Python loop that needs none."""
+    """A `Draw`, with None for the parts that a Python loop does not need."""
 
 
 class Cache(NamedTuple):

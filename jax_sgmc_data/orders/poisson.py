@@ -10,7 +10,7 @@ from jax_sgmc_data.orders.hashing import fold
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.permutation import permute
 from jax_sgmc_data.orders.schedule import Draw, Schedule, epoch_key, whole_batches
-from jax_sgmc_data.orders.words import Word, namespace, word
+from jax_sgmc_data.orders.words import Word, look_up, namespace, word
 
 _MOST_OVERFLOW = 1e-9
 
@@ -81,7 +81,8 @@ class _Thinned(Schedule):
         row = permute(stream, slots % word(self.row_count), self.row_count)
         # One number decides all slots, so those that it fills are the first few.
         high, low = fold(stream, 1, 0)
-        limit = [self.per_slot(part, slots) for part in self.filled]
+        whole = self.width == self.batch_size
+        limit = [x.reshape(slots.shape) if whole else look_up(x, slots) for x in self.filled]
         mask = (high < limit[0]) | ((high == limit[0]) & (low < limit[1]))
         return Draw(row, mask, xp.where(mask, self.weight_dtype.type(1 / self.order.rate), 0))
 

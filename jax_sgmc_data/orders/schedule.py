@@ -173,16 +173,15 @@ class Schedule(Frozen):
         epochs = (high * word(size) + words.multiply_high(low, word(size)), low * word(size))
         return pack([*words.add(epochs, laps + rest * word(whole)), position])
 
-    def slots(self, cursor: Word) -> Word:
-        """The numbers of the slots to draw, shaped to broadcast against the words of `cursor`."""
-        slots = namespace(cursor).arange(self.width, dtype=np.uint32)
-        slots = slots.reshape((1,) * (cursor.ndim - 1) + (-1,))
-        return slots if self.width == self.batch_size else slots + cursor[..., 3:]
+    def offsets(self, cursor: Word) -> Word:
+        """`range(width)`, shaped to broadcast against the words of `cursor`."""
+        offsets = namespace(cursor).arange(self.width, dtype=np.uint32)
+        return offsets.reshape((1,) * (cursor.ndim - 1) + (-1,))
 
-    def per_slot(self, table: Any, slots: Word) -> Any:
-        """`table[slots]`, for a table with one entry for each slot of a whole batch."""
-        whole = self.width == self.batch_size
-        return table.reshape(slots.shape) if whole else words.look_up(table, slots)
+    def slots(self, cursor: Word) -> Word:
+        """The numbers, within the whole batch, of the slots to draw."""
+        offsets = self.offsets(cursor)
+        return offsets if self.width == self.batch_size else offsets + cursor[..., 3:]
 
     def locate(self, cursor: Word) -> tuple[Pair, Word]:
         """The epoch and position of each slot. Padding wraps to the start of its own epoch."""
@@ -196,6 +195,8 @@ class Schedule(Frozen):
             position = position - laps * length
         else:
             laps, position = divmod(position, length)
+        if isinstance(laps, np.ndarray) and np.array_equal(laps[..., 0], laps[..., -1]):
+            laps = laps[..., :1]  # Likewise for a slice, which seldom holds the end of an epoch.
         return words.add(epoch, laps) if self.remainder == "carry" else epoch, position
 
     def draw(self, key: Word, cursor: Word) -> Draw:

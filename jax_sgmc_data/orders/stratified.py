@@ -107,14 +107,18 @@ class _Streams(Schedule):
         xp = namespace(key, cursor)
         (era, epoch), step = self.split_steps(cursor)
         era, epoch = _once(era), _once(epoch)
-        slots, size = self.slots(cursor), word(self.batch_size)
+        slots, size = self.offsets(cursor), word(self.batch_size)
         # A random turn gives each slot each class in proportion, so any slice is unbiased too.
         turn = words.scale(fold(epoch_key(key, (era, word(_NO_CLASS))), epoch, step), size)
-        turned, whole = slots + turn, self.width == self.batch_size
-        # A slice is turned first, to work out its own slots alone. A whole batch is turned last,
-        # which takes one gather and not one for each column.
-        places = slots if whole else words.rotate(slots, turn, size)
-        slot = _Slots(*(self.per_slot(column, places) for column in self.layout))
+        if self.width == self.batch_size:
+            turned = within = slots + turn
+            slot = _Slots(*(column.reshape(slots.shape) for column in self.layout))
+        else:  # Only the places that the slice lands on, each at its number modulo the width.
+            start, width = (cursor[..., 3:] + turn) % size, word(self.width)
+            shift = start % width
+            turned, within = start + slots, shift + slots
+            places = (turned - shift + word(slots < shift) * width) % size
+            slot = _Slots(*(look_up(column, places) for column in self.layout))
         # The streams start afresh every 2**32 epochs, which keeps the count of passes in 64 bits.
         laps, position = words.multiply_divide(epoch, slot.extra, slot.size, slot.ratio)
         position = position + step * slot.quota + slot.rank
@@ -123,9 +127,8 @@ class _Streams(Schedule):
         passes = words.add(words.add(passes, laps), more)
         stream = fold(epoch_key(key, (era, slot.first)), *passes)
         member = words.settle(slot.first + permute_any(stream, position, slot.size), self.row_count)
-        if whole:
-            # Wrapping `turned` instead of tiling would let XLA move all the above into this gather.
-            member = xp.take_along_axis(xp.tile(member, 2), turned, axis=-1)
+        # Wrapping `within` instead of tiling would let XLA move all the above into this gather.
+        member = xp.take_along_axis(xp.tile(member, 2), within, axis=-1)
         row = look_up(self.order._members, member)
         return Draw(row, xp.ones(row.shape, bool), look_up(self.weights, turned))
 

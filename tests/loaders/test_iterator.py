@@ -147,3 +147,16 @@ def test_an_older_loop_ends_with_its_own_epoch():
     older = iter(batches)
     next(older)
     assert (len(list(batches)), list(older), len(batches)) == (4, [], 5)
+
+
+@pytest.mark.parametrize("information", [False, True])
+def test_large_batches_keep_their_values_and_can_be_donated(information):
+    data = {"wide": np.arange(70 * 2**14, dtype=np.int32).reshape(70, -1), "i": np.arange(70)}
+    loader = jsd.HostLoader(data, 4, order=jsd.Shuffle("pad"))
+    found = list(loader.iterate(0, information=information))
+    batches = [item[0] if information else item for item in found]
+    jax.jit(lambda x: x * 0, donate_argnums=0)(batches.pop(3)["wide"])
+    assert len(batches[-1]["i"]) == (4 if information else 2)
+    for batch in batches:
+        assert isinstance(batch["wide"], jax.Array)
+        np.testing.assert_array_equal(batch["wide"], data["wide"][np.asarray(batch["i"])])
