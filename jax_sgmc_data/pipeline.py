@@ -24,6 +24,8 @@ def step_name(method: str, fn: Any) -> str:
     """How a recipe shows a method that takes a function. Refuses anything else."""
     if not callable(fn):
         raise TypeError(f"{method} takes a function, but got {fn!r}.")
+    if isinstance(fn, functools.partial):
+        return f"{method}({step_name('partial', fn.func)})"
     return f"{method}({getattr(fn, '__name__', type(fn).__name__)})"
 
 

@@ -16,10 +16,11 @@ from jax_sgmc_data.sources.arrays import ArrayColumn
 from jax_sgmc_data.sources.fields import PyTree, map_fields
 
 
-def in_memory(blocks: Iterator[PyTree], origin: str) -> cache.Cached:
+def in_memory(blocks: Iterator[PyTree], origin: str, version: Any) -> cache.Cached:
     """The rows of `blocks` in NumPy arrays. `origin` says where they come from."""
     arrays = jax.tree.map(lambda *parts: np.concatenate(parts), *_with_progress(blocks))
-    return cache.Cached(map_fields(ArrayColumn, arrays), _fingerprint(origin, _length(arrays)))
+    fingerprint = _fingerprint(origin, _length(arrays), version)
+    return cache.Cached(map_fields(ArrayColumn, arrays), fingerprint)
 
 
 def on_disk(
@@ -29,7 +30,8 @@ def on_disk(
     folder = cache.checked_folder(path)
 
     def layout(row_count: int) -> cache.Layout:
-        return cache.Layout(folder, spec, row_count, _fingerprint(origin, row_count), version)
+        fingerprint = _fingerprint(origin, row_count, version)
+        return cache.Layout(folder, spec, row_count, fingerprint, version)
 
     found = layout(_stored_rows(folder))
     if not found.is_current():
@@ -46,8 +48,9 @@ def on_disk(
     return found.open()
 
 
-def _fingerprint(origin: str, row_count: int) -> str:
-    return f"stream({origin}, {row_count})"
+def _fingerprint(origin: str, row_count: int, version: Any) -> str:
+    """A new version may have other rows, which later caches and checkpoints must notice."""
+    return f"stream({origin}, {row_count}, {version!r})"
 
 
 def _length(rows: PyTree) -> int:

@@ -10,7 +10,14 @@ import tree
 from jax_sgmc_data.base import padding
 from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.sources.fields import PyTree, field_name, fill_value
-from jax_sgmc_data.streams.structure import Path, columns, is_nothing, joined_type, option_name
+from jax_sgmc_data.streams.structure import (
+    Path,
+    columns,
+    exact_array,
+    is_nothing,
+    joined_type,
+    option_name,
+)
 
 
 def collate(
@@ -169,7 +176,7 @@ def _for_field(option: Any, path: Path, default: Any) -> Any:
 
 def _array(path: Path, value: Any) -> np.ndarray:
     try:
-        return np.asarray(value)
+        return exact_array(value)
     except ValueError as error:
         raise ValueError(
             f"{field_name(path)} holds lists of different lengths within one item. Make an array "
@@ -183,7 +190,7 @@ def _stacked(path: Path, values: Sequence[Any]) -> Any:
     if all(map(is_nothing, values)):
         return values[0]
     try:
-        stacked = np.array(values)
+        stacked = exact_array(values)
     except (TypeError, ValueError):  # Also for scalar tensors of some types.
         arrays = [_array(path, value) for value in values]
         for i, array in enumerate(arrays):

@@ -103,7 +103,8 @@ class StreamLoader:
                 "init_state cannot run in compiled code, where every call would get the same "
                 "items. Call it outside, and pass the state in."
             )
-        items = self._stream._start_pass(whole_number("seed", seed, 0, 2**64 - 1))
+        # Far from the numbers of the stream's own passes, whose items a seed must not repeat.
+        items = self._stream._start_pass(2**64 + whole_number("seed", seed, 0, 2**64 - 1))
         number = next(_chain_numbers)
         with self._lock:
             try:

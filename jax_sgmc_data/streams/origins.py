@@ -49,18 +49,27 @@ class Subclass:
 
     def __init__(self, stream: Any) -> None:
         start = getattr(stream, "start", None)
-        self._stream, self._starts = stream, callable(start)  # It may be a number of the user's.
+        self._stream, self.starts = stream, callable(start)  # It may be a number of the user's.
         self.makes_parts = callable(start) and _takes_worker(start)
 
     def __call__(self, run: Pass) -> Items:
         if self.makes_parts:
             self._stream.start(_worker(run))
-        elif self._starts:
+        elif self.starts:
             self._stream.start()
-        return _read(self)
-
-    def __next__(self) -> Any:
-        return self._stream.next()
+        mine = vars(self._stream)["_latest_pass"] = object()
+        while not self.starts or vars(self._stream)["_latest_pass"] is mine:
+            try:
+                yield without_tensors(self._stream.next())
+            except StopIteration:
+                return
+            except Exception as error:
+                yield Failure(error)
+        problem = (
+            f"another pass has called {type(self._stream).__name__}.start, so this one would "
+            "repeat or miss items. Give each pass that runs at the same time its own object."
+        )
+        yield Failure(RuntimeError(problem), fatal=True)
 
 
 def is_iterable(value: Any) -> bool:
@@ -87,16 +96,19 @@ def _takes_worker(fn: Callable[..., Any]) -> bool:
     return bool(needed) or [p.name for p in positional[:1]] == ["worker"]
 
 
-def _read(iterator: Any) -> Items:
+def _read(iterator: Iterator[Any]) -> Items:
+    """To skip an error that ended the iterator would lose the rest of its items without a word."""
+    failed = None
     while True:
         try:
-            item = without_tensors(next(iterator))
+            item, failed = without_tensors(next(iterator)), None
         except StopIteration:
+            if failed is not None:  # A wrapper may hide a generator.
+                yield Failure(failed, fatal=True)
             return
         except Exception as error:
-            # To skip the error of a generator would lose the rest of its items without a word.
             ended = isinstance(iterator, types.GeneratorType) and iterator.gi_frame is None
-            yield Failure(error, fatal=ended)
+            yield Failure(failed := error, fatal=ended)
             if ended:
                 return
         else:

@@ -22,6 +22,7 @@ from jax_sgmc_data.base.failures import Failure
 from jax_sgmc_data.streams.passes import GLOBALS, Items, Origin, Pass, Step, through
 from jax_sgmc_data.streams.prefetching import Prefetch
 from jax_sgmc_data.streams.skipping import SkipErrors
+from jax_sgmc_data.streams.steps import Skip, Take
 from jax_sgmc_data.workers.channel import DEPTH, Channel
 from jax_sgmc_data.workers.child import explained
 from jax_sgmc_data.workers.pool import Pool, pickled
@@ -48,7 +49,15 @@ class Parallel:
         self._name, self._origin, self._count, self._seed = name, origin, count, seed
         works = (i for i, step in enumerate(steps) if step.is_work)
         first = 0 if origin.makes_parts else next(works, len(steps))
-        self._here, self._there = steps[:first], steps[first:]
+        # Only the merged items can be counted, so `take` and `skip` end the workers' steps.
+        counts = (i for i in range(first, len(steps)) if isinstance(steps[i], Take | Skip))
+        last = next(counts, len(steps))
+        self._here, self._there, self._after = steps[:first], steps[first:last], steps[last:]
+        if count and any(step.is_work for step in self._after):
+            raise ValueError(
+                f"workers cannot follow {name}: take and skip count the items of all workers, so "
+                "the maps and filters after them would not run there. Put them after workers."
+            )
         self.has_work = origin.makes_parts or bool(self._there)
         if any(isinstance(step, Prefetch) for step in self._there):
             raise ValueError(
@@ -60,6 +69,9 @@ class Parallel:
 
     def __call__(self, run: Pass) -> Items:
         run = dataclasses.replace(run, seed=self._seed)
+        return through(self._after, self._merged(run), run)
+
+    def _merged(self, run: Pass) -> Items:
         if not self._count:
             yield from through(self._here + self._there, self._origin(run), run)
             return

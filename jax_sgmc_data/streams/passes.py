@@ -51,10 +51,6 @@ class Pass:
         key = (purpose, self.index, self.number)
         return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
-    def share(self, total: int) -> int:
-        """This worker's part of a number of items."""
-        return len(range(self.index, total, self.count))
-
 
 class Origin(Protocol):
     """Where the items come from."""
@@ -88,11 +84,24 @@ def through(steps: tuple[Step, ...], items: Items, run: Pass) -> Items:
 _all_running: weakref.WeakSet[Running] = weakref.WeakSet()
 
 
+class Numbers:
+    """0, 1, 2 and so on. Unlike `itertools.count`, it pickles in every version of Python."""
+
+    def __init__(self) -> None:
+        self._count = itertools.count()
+
+    def __next__(self) -> int:
+        return next(self._count)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Numbers, ()
+
+
 class Passes:
     """The passes that one stream has started."""
 
     def __init__(self) -> None:
-        self.numbers = itertools.count()
+        self.numbers = Numbers()
         self._running: weakref.WeakSet[Running] = weakref.WeakSet()
 
     def start(self, origin: Origin, steps: tuple[Step, ...], number: int, raising: bool) -> Running:

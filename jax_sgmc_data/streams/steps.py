@@ -45,7 +45,7 @@ class Take(Step):
     count: int
 
     def __call__(self, items: Items, run: Pass) -> Items:
-        left = run.share(self.count)
+        left = self.count
         for item in items if left else ():
             yield item
             left -= type(item) is not Failure
@@ -58,7 +58,7 @@ class Skip(Step):
     count: int
 
     def __call__(self, items: Items, run: Pass) -> Items:
-        left = run.share(self.count)
+        left = self.count
         for item in items:
             if left and type(item) is not Failure:
                 left -= 1

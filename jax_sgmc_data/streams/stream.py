@@ -18,7 +18,7 @@ from jax_sgmc_data.streams.batching import Batch, Buckets
 from jax_sgmc_data.streams.blocks import Rows
 from jax_sgmc_data.streams.packing import Pack
 from jax_sgmc_data.streams.parallel import Parallel
-from jax_sgmc_data.streams.passes import Origin, Passes, Running, Step
+from jax_sgmc_data.streams.passes import Numbers, Origin, Passes, Running, Step
 from jax_sgmc_data.streams.prefetching import Prefetch
 from jax_sgmc_data.streams.skipping import SkipErrors
 
@@ -28,6 +28,8 @@ _LONGEST, _LARGEST_SEED = 2**63 - 1, 2**64 - 1
 class _Plan(NamedTuple):
     recipe: str
     origin: Origin
+    numbers: Numbers
+    """Counts the passes of a stream and of all that are made from it."""
     steps: tuple[Step, ...] = ()
     skips: tuple[SkipErrors, ...] = ()
     """All that count errors, also those inside the origin."""
@@ -56,7 +58,7 @@ class Stream(abc.ABC):
         """The next item. Raises `StopIteration` if there is none."""
 
     def __iter__(self) -> Iterator[Any]:
-        return self._start_pass(next(self._passes.numbers))
+        return self._start_pass(next(self._plan.numbers))
 
     def __repr__(self) -> str:
         return self._recipe
@@ -110,7 +112,8 @@ class Stream(abc.ABC):
             **padding: The options of `jsd.streams.collate`, such as `pad=True`.
         """
         step = Batch(n, remainder, collate, padding)
-        return self._then(_call("batch", n, remainder=remainder, **padding), step)
+        name = _call("batch", n, remainder=remainder, **padding)
+        return self._then(f"{name}.{step_name('collate', collate)}" if collate else name, step)
 
     def bucket_by_length(
         self,
@@ -180,7 +183,7 @@ class Stream(abc.ABC):
                 stacklevel=2,
             )
         recipe = f"{plan.recipe}.workers({processes}, seed={seed})"
-        return _Planned(_Plan(recipe, origin, (), plan.skips))
+        return _Planned(plan._replace(recipe=recipe, origin=origin, steps=()))
 
     def skip_errors(
         self,
@@ -214,6 +217,8 @@ class Stream(abc.ABC):
         """Runs the start of a pass and prints what came, as `Dataset.check` does."""
         with contextlib.closing(self._start_pass(0, raising=False)) as items:
             checking.check(self._recipe, items, max_samples, handle_errors, print_fn)
+        if isinstance(origin := self._plan.origin, origins.Subclass) and not origin.starts:
+            print_fn("  those items are used up: the class has no start() to begin anew")
 
     def cache(self, path: str | os.PathLike[str] | None = None, *, version: Any = None) -> Dataset:
         """A dataset of all items, which must end and have one shape, in memory or in a folder.
@@ -221,10 +226,10 @@ class Stream(abc.ABC):
         A cache on disk is used again while the steps, the first item's spec and `version` are the
         same. It cannot see that a function or the items have changed: raise `version`.
         """
-        with contextlib.closing(self._start_pass(0)) as items:
+        with contextlib.closing(self._start_pass(next(self._plan.numbers))) as items:
             rows = Rows(self._recipe, items)
             if path is None:
-                table = spool.in_memory(rows.blocks(), self._recipe)
+                table = spool.in_memory(rows.blocks(), self._recipe, version)
             else:
                 table = spool.on_disk(rows.blocks(), rows.spec, self._recipe, path, version)
         step = "cache()" if path is None else f"cache({os.fspath(path)!r})"
@@ -232,7 +237,7 @@ class Stream(abc.ABC):
 
     @property
     def _plan(self) -> _Plan:
-        return _Plan(type(self).__name__, origins.Subclass(self))
+        return _Plan(type(self).__name__, origins.Subclass(self), self._passes.numbers)
 
     @property
     def _recipe(self) -> str:
@@ -250,7 +255,8 @@ class Stream(abc.ABC):
     def _then(self, name: str, step: Step) -> "Stream":
         plan = self._plan
         skips = (*plan.skips, step) if isinstance(step, SkipErrors) else plan.skips
-        return _Planned(_Plan(f"{plan.recipe}.{name}", plan.origin, (*plan.steps, step), skips))
+        recipe = f"{plan.recipe}.{name}"
+        return _Planned(plan._replace(recipe=recipe, steps=(*plan.steps, step), skips=skips))
 
 
 class _Planned(Stream):
@@ -283,7 +289,8 @@ def from_generator(factory: Callable[..., Iterable[Any]]) -> Stream:
             f"from_generator takes a function, but got a {type(factory).__name__}. Pass the "
             "function without calling it, or use from_iterable."
         )
-    return _Planned(_Plan(step_name("from_generator", factory), origins.Factory(factory)))
+    name = step_name("from_generator", factory)
+    return _Planned(_Plan(name, origins.Factory(factory), Numbers()))
 
 
 def from_iterable(iterable: Iterable[Any]) -> Stream:
@@ -304,7 +311,7 @@ def from_iterable(iterable: Iterable[Any]) -> Stream:
     name = type(iterable).__name__
     with contextlib.suppress(TypeError):  # tf.data and PyTorch may have no length after all.
         name += f" of {len(iterable)}" if isinstance(iterable, Sized) else ""
-    return _Planned(_Plan(f"from_iterable({name})", origins.Repeatable(iterable)))
+    return _Planned(_Plan(f"from_iterable({name})", origins.Repeatable(iterable), Numbers()))
 
 
 def _call(method: str, *arguments: Any, **options: Any) -> str:

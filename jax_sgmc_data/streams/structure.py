@@ -41,7 +41,30 @@ def joined_type(values: Sequence[Any], arrays: Sequence[np.ndarray], default: An
     """The type for all `arrays` of `values`. An empty list, which NumPy makes float, has none."""
     pairs = zip(values, arrays, strict=True)
     types = {array.dtype for value, array in pairs if array.size or type(value) is not list}
-    return np.result_type(*types) if types else np.asarray(default).dtype
+    joined = np.result_type(*types) if types else np.asarray(default).dtype
+    if joined.kind == "f" and types and all(dtype.kind in "biu" for dtype in types):
+        return _unsigned(min(int(array.min(initial=0)) for array in arrays))
+    return joined
+
+
+def exact_array(value: Any) -> np.ndarray:
+    """`np.asarray`, which alone would round a mix of small integers and those from 2**63 on."""
+    array = np.asarray(value)
+    if array is value or array.dtype != np.float64 or not array.max(initial=0) >= 2**53:
+        return array
+    objects = np.array(value, object)
+    if not all(isinstance(x, int | np.integer) for x in objects.flat):
+        return array
+    return objects.astype(_unsigned(objects.min()))
+
+
+def _unsigned(least: int) -> np.dtype:
+    if least < 0:
+        raise OverflowError(
+            f"a field holds {least} and unsigned 64-bit integers, which no one type can. Convert "
+            "it with map()."
+        )
+    return np.dtype(np.uint64)
 
 
 def is_nothing(value: Any) -> bool:

@@ -53,6 +53,7 @@ def _converted(value: Any) -> Any:
     if not hasattr(value, "numpy"):
         return np.from_dlpack(value)
     try:
-        return np.asarray(memoryview(value))  # TensorFlow's `numpy()` copies.
+        array = np.asarray(memoryview(value))  # TensorFlow's `numpy()` copies.
+        return array.item() if array.dtype == object and not array.ndim else array
     except (BufferError, TypeError, ValueError):
         return value.numpy()

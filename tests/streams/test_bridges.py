@@ -175,3 +175,44 @@ def test_values_of_64_bits_reach_compiled_code_whole():
         loader = jsd.streams.StreamLoader(jsd.streams.from_iterable(values), 2, cached_batches=1)
         _, batches = jax.lax.scan(lambda s, _: loader.get_batch(s), loader.init_state(), length=3)
         assert batches.ravel().tolist() == values
+
+
+def test_streams_made_from_one_simulator_never_repeat_each_other():
+    simulator = from_generator(lambda worker: iter(worker.rng.integers(2**30, size=4)))
+    loader = StreamLoader(simulator, 4)
+    passes = [list(simulator.take(4)), list(simulator.take(4))]
+    passes += [simulator.take(4).cache().read(range(4)), simulator.take(4).cache().read(range(4))]
+    passes.append(loader.get_batch(loader.init_state(0))[1])
+    assert len(np.unique(passes)) == 20
+
+
+def test_a_new_version_or_collate_function_reaches_later_caches(tmp_path):
+    for values in ([1, 2], [7, 8]):
+        data = from_iterable(values).cache(tmp_path / "first", version=values[0])
+        assert data.map(jnp.negative).cache(tmp_path / "second").read([0]) == -values[0]
+    for pick in (min, max):
+        data = from_iterable([1, 2]).batch(2, collate=pick).cache(tmp_path / "picked")
+        assert data.read([0]) == pick(1, 2)
+
+
+def test_a_second_start_ends_the_first_pass_instead_of_repeating_its_items():
+    class Counter(jsd.streams.Stream):
+        def start(self):
+            self.numbers = iter(range(8))
+
+        def next(self):
+            return next(self.numbers)
+
+    counter = Counter()
+    with pytest.raises(RuntimeError, match="its own object"):
+        list(zip(counter, counter.skip_errors(), strict=True))
+    assert list(counter) == list(range(8))
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_integers_from_2_to_the_63_are_not_rounded(pad):
+    ids = [[2**63 + 1, 5], [6, 7], [2**63 + 3, 2**64 - 1]]
+    batch = jsd.streams.collate(ids, pad=pad)
+    assert (batch[0] if pad else batch).tolist() == ids
+    with pytest.raises(OverflowError, match="-1"):
+        jsd.streams.collate([[2**63], [-1]], pad=pad)

@@ -21,7 +21,7 @@ def test_dealt_items_come_once_and_in_order_from_an_origin_that_does_not_pickle(
     assert not any(map(is_alive, set(pids)))
 
 
-def test_own_parts_share_take_and_skip_have_own_seeds_and_are_reproducible():
+def test_own_parts_have_own_seeds_and_are_reproducible():
     def run():
         stream = work.Numbers(400).skip(4).take(301).shuffle(8, 0).batch(7)
         batches = list(stream.workers(2, seed=3))
@@ -87,3 +87,10 @@ def test_closing_frees_processes_and_descriptors_behind_a_prefetch(tmp_path):
 def test_workers_with_nothing_to_do_warn():
     with pytest.warns(UserWarning, match="take a worker"):
         from_iterable(range(9)).batch(2).workers(2)
+
+
+def test_take_and_skip_count_the_items_of_all_workers():
+    uneven = from_generator(itertools.count).map(work.with_pid).filter(work.is_not_threefold)
+    assert [x for x, _ in uneven.skip(1).skip(1).take(4).workers(3)] == [4, 5, 7, 8]
+    with pytest.raises(ValueError, match="Put them after workers"):
+        uneven.take(4).map(work.with_pid).workers(2)

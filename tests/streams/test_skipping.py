@@ -65,3 +65,9 @@ def test_summaries_are_periodic_and_leave_nothing_out(caplog, seconds, counts):
     list(from_iterable(range(30)).map(fails_on_sevens).skip_errors(log_seconds=seconds))
     logged = [record.getMessage() for record in caplog.records if record.name == "absl"]
     assert [re.search(r"(\d+) x KeyError at work\.py", text)[1] for text in logged] == list(counts)
+
+
+def test_a_wrapped_generators_error_is_not_taken_for_one_bad_item():
+    stream = from_generator(lambda: enumerate(fails_on_sevens(x) for x in range(30)))
+    with pytest.raises(KeyError, match="into map"):
+        list(stream.skip_errors())
