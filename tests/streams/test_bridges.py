@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -11,7 +12,7 @@ import pytest
 
 import jax_sgmc_data as jsd
 from jax_sgmc_data.streams import StreamLoader, from_generator, from_iterable
-from tests.support import assert_same, draw, run_batches, worker_threads
+from tests.support import ROOT, assert_same, draw, run_batches, worker_threads
 
 
 def assert_fails(message, fn, *args):
@@ -216,3 +217,9 @@ def test_integers_from_2_to_the_63_are_not_rounded(pad):
     assert (batch[0] if pad else batch).tolist() == ids
     with pytest.raises(OverflowError, match="-1"):
         jsd.streams.collate([[2**63], [-1]], pad=pad)
+
+
+def test_a_streams_cache_of_format_1_is_used_and_not_rebuilt(tmp_path):
+    shutil.copy(ROOT / "tests/fixtures/cache_v1_stream.bin", tmp_path / "jax_sgmc_data.cache")
+    data = from_iterable([0] * 5).map(np.int16).batch(1).cache(tmp_path, version="a")
+    assert data.read(range(5)).ravel().tolist() == [3, 1, 4, 1, 5]

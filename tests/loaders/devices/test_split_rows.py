@@ -1,5 +1,7 @@
 """`split_rows=True`: each device holds a part of the rows, and draws from it."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +16,7 @@ from tests.loaders.devices.meshes import (
     make_sharding,
     plain_data,
 )
-from tests.support import assert_same, draw, run_batches
+from tests.support import ROOT, assert_same, draw, run_batches
 
 PARTS = np.repeat(np.arange(4), [10, 9, 9, 9])
 
@@ -116,3 +118,11 @@ def test_a_datasets_batch_takes_split_rows():
     data = jsd.from_arrays(np.arange(16))
     batches = data.batch(8, sharding=make_sharding("4-auto"), split_rows=True)
     assert next(iter(batches)).tolist() == [0, 1, 4, 5, 8, 9, 12, 13]
+
+
+@pytest.mark.parametrize("order", ["shuffle", "replacement", "weighted", "stratified"])
+def test_a_checkpoint_of_format_1_goes_on_with_the_same_rows(order):
+    saved = json.loads((ROOT / "tests/fixtures/checkpoints_v1_parts.json").read_text())[order]
+    loader = split(np.arange(ROWS), 16, order=ORDERS[order])
+    rows = run_batches(loader, loader.load_state(saved["checkpoint"]), 2)[1][0]
+    assert rows.tolist() == saved["rows"]
