@@ -47,6 +47,8 @@ def output_types(fn: Callable[[], PyTree]) -> PyTree:
 
 def zeros_of(like: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """Zeros that a loop can carry in the place of one of `output_types`."""
-    sharding = like.sharding if like.sharding.mesh.explicit_axes else None
-    zeros, axes = jnp.zeros(shape, dtype, out_sharding=sharding), like.manual_axis_type.varying
+    zeros, axes = jnp.zeros(shape, dtype), like.manual_axis_type.varying
+    if like.sharding.mesh.explicit_axes:
+        # Not `out_sharding=`, which jax 0.12 ignores unless the user has set the mesh.
+        zeros = jax.sharding.reshard(zeros, like.sharding)
     return jax.lax.pcast(zeros, tuple(axes), to="varying") if axes else zeros
