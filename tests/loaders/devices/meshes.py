@@ -1,5 +1,6 @@
 """The meshes, orders and data that the tests of many devices share."""
 
+import functools
 import math
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 from jax.sharding import AxisType
 
 import jax_sgmc_data as jsd
+from tests.support import draw
 
 ROWS = 37
 LABELS = np.arange(ROWS) % 3
@@ -46,9 +48,17 @@ def make_sharding(name):
     return jax.NamedSharding(make_mesh(**axes), jax.P(split))
 
 
-def noisy_data():
-    """Rows with a random map on the host and one in JAX."""
-    return plain_data().random_map_host(_host_noise).random_map(jax_noise)
+def noisy_data(on_host=False):
+    """Rows with a random map in JAX, and one before it `on_host`."""
+    data = plain_data().random_map_host(_host_noise) if on_host else plain_data()
+    return data.random_map(jax_noise)
+
+
+@functools.cache
+def unsharded(order, batch_size, steps, on_host=False):
+    """What one device draws from `noisy_data`. Many tests compare with it, so it compiles once."""
+    kind = jsd.HostLoader if on_host else jsd.DeviceLoader
+    return draw(kind(noisy_data(on_host), batch_size, order=ORDERS[order]), steps)
 
 
 def plain_data():

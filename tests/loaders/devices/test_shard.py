@@ -1,5 +1,6 @@
 """`shard(index, count)`, and chains that are spread over devices."""
 
+import itertools
 import pickle
 
 import jax
@@ -16,11 +17,10 @@ from tests.loaders.devices.meshes import (
     ORDERS,
     ROWS,
     Failing,
-    jax_noise,
     make_mesh,
     make_sharding,
     noisy_data,
-    plain_data,
+    unsharded,
 )
 from tests.support import Counting, assert_same, draw, run_batches
 
@@ -42,10 +42,10 @@ def mine(loader):
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_a_ranks_shard_is_an_exact_slice(make_loader, order):
-    data = plain_data().random_map(jax_noise) if make_loader is jsd.DeviceLoader else noisy_data()
-    loader = make_loader(data, 12, order=ORDERS[order])
-    expected = jax.tree.map(lambda x: x[:, 8:], per_row(*draw(loader, 9)))
-    assert_same(per_row(*draw(loader.shard(2, 3), 9)), expected)
+    on_host = make_loader is not jsd.DeviceLoader
+    loader = make_loader(noisy_data(on_host), 12, order=ORDERS[order])
+    expected = jax.tree.map(lambda x: x[:, 8:], per_row(*unsharded(order, 12, 12, on_host)))
+    assert_same(per_row(*draw(loader.shard(2, 3), 12)), expected)
 
 
 def test_a_shard_has_its_own_size_and_the_whole_loaders_checkpoints(make_loader):
@@ -81,7 +81,7 @@ def test_every_shard_iterates_as_many_steps(make_loader):
 
 
 def test_a_shard_of_a_sharded_loader_is_split_again(make_loader):
-    loader = make_loader(plain_data().random_map(jax_noise), 16, sharding=make_sharding("4-auto"))
+    loader = make_loader(noisy_data(), 16, sharding=make_sharding("4-auto"))
     expected = jax.tree.map(lambda x: x[:, 8:], per_row(*draw(loader, 5)))
     assert_same(per_row(*draw(loader.shard(1, 2), 5)), expected)
 
@@ -89,7 +89,7 @@ def test_a_shard_of_a_sharded_loader_is_split_again(make_loader):
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("state_from", ["loader", "shard", "inside"])
 def test_shard_map_gives_the_whole_batches(make_loader, state_from, check_vma):
-    loader = make_loader(plain_data().random_map(jax_noise), 8, order=ORDERS["stratified"])
+    loader = make_loader(noisy_data(), 8, order=ORDERS["stratified"])
 
     def run(state):
         shard = mine(loader)
@@ -99,7 +99,7 @@ def test_shard_map_gives_the_whole_batches(make_loader, state_from, check_vma):
 
     state = (loader if state_from == "loader" else loader.shard(0, 4)).init_state(0)
     _, found = on_four(run, (P(), P(None, "data")), check_vma=check_vma)(state)
-    assert_same(found, per_row(*draw(loader, 7)))
+    assert_same(found, per_row(*unsharded("stratified", 8, 7)))
 
 
 def test_shards_combine_with_psum(make_loader):
@@ -173,10 +173,8 @@ def test_bad_shards_are_refused(make_loader):
         jax.jit(lambda index: loader.shard(index, 4))(1.0)
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-@pytest.mark.parametrize("transform", ["shard_map", "jit"])
-def test_chains_spread_over_devices_keep_their_own_batches(make_loader, transform, kind):
-    loader, mesh = make_loader(np.arange(ROWS), 4), make_mesh(chains=(4, kind))
+def test_chains_spread_over_devices_keep_their_own_batches(make_loader):
+    loader = make_loader(np.arange(ROWS), 4)
     states = loader.seek(loader.init_state(0, chains=8), np.arange(8))
 
     @jax.vmap
@@ -186,14 +184,15 @@ def test_chains_spread_over_devices_keep_their_own_batches(make_loader, transfor
         return state, (first, more)
 
     after, expected = run(states)
-    if transform == "shard_map":
-        run = jax.shard_map(run, mesh=mesh, in_specs=P("chains"), out_specs=P("chains"))
-    with jax.set_mesh(mesh):
-        spread, found = jax.jit(run)(jax.device_put(states, P("chains")))
-    assert_same(found, expected)
-    assert len(spread.cursor.devices()) == 4
-    assert loader.save_state(spread) == loader.save_state(after)
-    assert loader.seek(spread, 2).cursor.sharding == spread.cursor.sharding
+    for kind, manual in itertools.product([AUTO, EXPLICIT], [True, False]):
+        mesh = make_mesh(chains=(4, kind))
+        by_hand = jax.shard_map(run, mesh=mesh, in_specs=P("chains"), out_specs=P("chains"))
+        with jax.set_mesh(mesh):
+            spread, found = jax.jit(by_hand if manual else run)(jax.device_put(states, P("chains")))
+        assert_same(found, expected)
+        assert len(spread.cursor.devices()) == 4
+        assert loader.save_state(spread) == loader.save_state(after)
+        assert loader.seek(spread, 2).cursor.sharding == spread.cursor.sharding
 
 
 def test_chains_can_start_on_their_own_devices(make_loader):

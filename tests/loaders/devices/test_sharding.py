@@ -14,11 +14,11 @@ from tests.loaders.devices.meshes import (
     ROWS,
     Failing,
     assert_split,
-    jax_noise,
     make_mesh,
     make_sharding,
     noisy_data,
     plain_data,
+    unsharded,
 )
 from tests.support import Counting, assert_same, draw, run_batches, run_python
 
@@ -31,17 +31,15 @@ def collect(carry, batch, info, x):
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_every_order_and_random_map_gives_the_batches_of_one_device(make_loader, order):
-    data = plain_data().random_map(jax_noise) if make_loader is jsd.DeviceLoader else noisy_data()
-    whole = make_loader(data, 8, order=ORDERS[order])
-    split = make_loader(data, 8, order=ORDERS[order], sharding=make_sharding("4x2-auto"))
-    assert_same(draw(split, 12), draw(whole, 12))
+    on_host, sharding = make_loader is not jsd.DeviceLoader, make_sharding("4x2-auto")
+    split = make_loader(noisy_data(on_host), 12, order=ORDERS[order], sharding=sharding)
+    assert_same(draw(split, 12), unsharded(order, 12, 12, on_host))
 
 
 @pytest.mark.parametrize("mesh", MESHES)
 def test_batch_mask_weight_and_index_arrive_split(make_loader, mesh):
-    sharding, data = make_sharding(mesh), plain_data().random_map(jax_noise)
-    loader = make_loader(data, 8, order=jsd.Shuffle("pad"), sharding=sharding)
-    expected = draw(jsd.DeviceLoader(data, 8, order=jsd.Shuffle("pad")), 6)
+    sharding, expected = make_sharding(mesh), unsharded("shuffle-pad", 8, 6)
+    loader = make_loader(noisy_data(), 8, order=jsd.Shuffle("pad"), sharding=sharding)
     state, compiled = loader.init_state(0), jax.jit(lambda it, s: it.get_batch(s, True))
     for step in range(6):
         state, found = compiled(loader, state) if step % 2 else loader.get_batch(state, True)
@@ -50,22 +48,28 @@ def test_batch_mask_weight_and_index_arrive_split(make_loader, mesh):
     assert loader.position(state) == (1, 8)
 
 
-@TWO_KINDS
-@pytest.mark.parametrize("context", [False, True])
-def test_scan_thins_and_estimates_on_a_mesh(make_loader, mesh, context):
+def thinned_ascent(make_loader, sharding):
     gradient = jsd.estimators.grad_estimator(lambda t: -t @ t, lambda t, row: row["x"] @ t)
 
     def step(theta, batch, info, x):
         return theta + 1e-3 * gradient(theta, (batch, info)), batch
 
-    def run(sharding):
-        loader = make_loader(plain_data(), 8, order=jsd.Sequential(), sharding=sharding)
-        state = jax.jit(loader.init_state)(3)
-        return loader.scan(step, loader.seek(state, 2), np.zeros(2, np.float32), steps=7, thin=2)
+    loader = make_loader(plain_data(), 8, order=jsd.Sequential(), sharding=sharding)
+    state = jax.jit(loader.init_state)(3)
+    return loader.scan(step, loader.seek(state, 2), np.zeros(2, np.float32), steps=7, thin=2)
 
-    (_, theta, batches), sharding = run(None), make_sharding(mesh)
+
+@pytest.fixture(scope="module")
+def ascent_on_one_device():
+    return thinned_ascent(jsd.DeviceLoader, None)
+
+
+@TWO_KINDS
+@pytest.mark.parametrize("context", [False, True])
+def test_scan_thins_and_estimates_on_a_mesh(make_loader, mesh, context, ascent_on_one_device):
+    (_, theta, batches), sharding = ascent_on_one_device, make_sharding(mesh)
     with jax.set_mesh(sharding.mesh if context else None):
-        _, found, found_batches = run(sharding)
+        _, found, found_batches = thinned_ascent(make_loader, sharding)
     np.testing.assert_allclose(found, theta, rtol=1e-5)
     assert_same(found_batches, batches)
 
@@ -83,13 +87,13 @@ def test_chains_under_vmap_each_get_split_batches(make_loader, mesh):
 @TWO_KINDS
 @pytest.mark.parametrize("given_to", ["loader", "iterate"])
 def test_iterate_splits_batches_and_resumes(make_loader, mesh, given_to):
-    sharding, data = make_sharding(mesh), plain_data().random_map(jax_noise)
+    sharding, data = make_sharding(mesh), noisy_data()
     loader = make_loader(data, 8, sharding=sharding if given_to == "loader" else None)
     whole = jsd.DeviceLoader(data, 8)
     with loader.iterate(0, information=True, sharding=sharding) as epochs:
         found = [*epochs, *epochs]
     assert_split(found, sharding)
-    assert_same(jax.tree.map(lambda *x: np.stack(x), *found), draw(whole, 10))
+    assert_same(jax.tree.map(lambda *x: np.stack(x), *found), unsharded("shuffle", 8, 10))
     assert loader.save_state(epochs.state) == whole.save_state(whole.seek(whole.init_state(0), 10))
 
 
@@ -159,7 +163,7 @@ def test_an_equal_loader_on_an_equal_mesh_does_not_compile_again():
 def test_one_device_places_everything(make_loader, wrapped):
     device = jax.devices("cpu")[3]
     sharding = jax.device_put(0, device).sharding if wrapped else device
-    loader = make_loader(plain_data().random_map(jax_noise), 8, sharding=sharding)
+    loader = make_loader(noisy_data(), 8, sharding=sharding)
     plain = make_loader(plain_data(), 8, sharding=sharding)
     found = [
         loader.get_batch(loader.init_state(0))[1],

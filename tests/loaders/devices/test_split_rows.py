@@ -12,9 +12,8 @@ from tests.loaders.devices.meshes import (
     ORDERS,
     ROWS,
     assert_split,
-    jax_noise,
     make_sharding,
-    plain_data,
+    noisy_data,
 )
 from tests.support import ROOT, assert_same, draw, run_batches
 
@@ -44,7 +43,7 @@ def test_each_device_draws_its_own_rows_with_unbiased_weights(order):
 
 @pytest.mark.parametrize("mesh", ["4x2-auto", "2x4-explicit", "2x2-reversed"])
 def test_an_epoch_gives_each_row_once_and_parts_differ(mesh):
-    loader = split(plain_data().random_map(jax_noise), mesh=mesh, order=jsd.Shuffle("pad"))
+    loader = split(noisy_data(), mesh=mesh, order=jsd.Shuffle("pad"))
     batch, info = draw(loader, loader.steps_per_epoch)
     assert sorted(batch["i"][info.mask]) == list(range(ROWS))
     assert len(np.unique(batch["jax"])) == batch["jax"].size
