@@ -182,19 +182,26 @@ def _batch_loglikelihood(
     _check_rows("batch", batch, mask)
     # Masking a value does not mask its derivative: 0 * inf is NaN. So padding becomes a row that
     # counts anyway or, if there is none, is cut off from the position.
-    batch = jax.tree.map(lambda field: _repeat_a_real_row(jnp.asarray(field), mask), batch)
-    position = jax.tree.map(lambda x: jnp.where(mask.any(), x, lax.stop_gradient(x)), position)
+    first, found = _first_real_row(mask)
+    batch = jax.tree.map(lambda field: _pad_with(first, jnp.asarray(field), mask), batch)
+    position = jax.tree.map(lambda x: jnp.where(found, x, lax.stop_gradient(x)), position)
     per_row = jax.vmap(functools.partial(_scalar, "loglikelihood_fn", loglikelihood_fn, position))
     return weighted_sum(per_row(batch), info)
 
 
-def _repeat_a_real_row(field: jax.Array, mask: jax.Array) -> jax.Array:
-    # An explicitly sharded axis cannot be indexed, so this sums one term. The zeros bring the
-    # mask's sharding.
-    slots = jnp.zeros_like(mask, int) + jnp.arange(len(mask))
-    first = _column(slots == jnp.argmax(mask), field)
-    real = jnp.where(first, field, jnp.zeros_like(field)).sum(0, field.dtype, keepdims=True)
-    return jnp.where(_column(mask, field), field, real)
+def _first_real_row(mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A mask of the first real row, or of row 0 if there is none, and whether there is one."""
+    size = len(mask)
+    slots = jnp.zeros_like(mask, int) + jnp.arange(size)  # The zeros bring the mask's sharding.
+    # On a mesh this is one collective, where `argmax` and `any` are five.
+    first = jnp.where(mask, slots, size).min()
+    return slots == first % size, first < size
+
+
+def _pad_with(row: jax.Array, field: jax.Array, mask: jax.Array) -> jax.Array:
+    # An explicitly sharded axis cannot be indexed, so this sums one term.
+    term = jnp.where(_column(row, field), field, jnp.zeros_like(field))
+    return jnp.where(_column(mask, field), field, term.sum(0, field.dtype, keepdims=True))
 
 
 def _mask(info: MiniBatchInformation) -> jax.Array:

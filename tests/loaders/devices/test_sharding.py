@@ -1,5 +1,7 @@
 """`sharding=`: the same batches as on one device, split over a mesh."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -148,6 +150,17 @@ def test_the_device_loader_needs_no_collective():
     text = step.lower(loader, loader.init_state(0)).compile().as_text()
     assert "gather(" in text
     assert not [name for name in ("all-", "collective-") if name in text]
+
+
+@TWO_KINDS
+def test_an_estimated_gradient_takes_three_collectives(mesh):
+    sharding = make_sharding(mesh)
+    loader = jsd.DeviceLoader(plain_data(), 8, sharding=sharding)
+    _, minibatch = loader.get_batch(loader.init_state(0), True)
+    gradient = jsd.estimators.grad_estimator(lambda t: 0.0, lambda t, row: row["x"] @ t)
+    with jax.set_mesh(sharding.mesh):
+        text = jax.jit(gradient).lower(jnp.ones(2), minibatch).compile().as_text()
+    assert 1 <= len(re.findall(r" (?:all|collective)-[a-z-]+\(", text)) <= 3
 
 
 def test_an_equal_loader_on_an_equal_mesh_does_not_compile_again():
