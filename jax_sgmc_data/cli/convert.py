@@ -10,6 +10,7 @@ from jax_sgmc_data.cli import text
 from jax_sgmc_data.cli.command import Command
 from jax_sgmc_data.cli.formats import NUMPY_SUFFIXES, survey
 from jax_sgmc_data.cli.rewrite import rewrite
+from jax_sgmc_data.cli.signals import stop_if_signalled
 from jax_sgmc_data.cli.survey import Survey, reasons
 from jax_sgmc_data.sources.fields import row_bytes
 from jax_sgmc_data.sources.replacing import replacing
@@ -30,6 +31,7 @@ def _run(paths: list[str], values: flags.FlagValues) -> dict[str, Any]:
         with replacing(dest) as file:
             attributes = rewrite(found, file)
             _check_name(name, dest, values.overwrite)  # It may have appeared in the meantime.
+            stop_if_signalled()
     except (OSError, RuntimeError) as error:
         raise OSError(f"{name} was not written: {error}") from error
     finally:

@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import textwrap
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from absl import flags
 
 from jax_sgmc_data.cli import bench, convert, inspect
 from jax_sgmc_data.cli.command import define_file_flags, define_output_flags
+from jax_sgmc_data.cli.signals import signals_as_interrupts
 from jax_sgmc_data.cli.text import WIDTH, columns, explain
 from jax_sgmc_data.cli.verbosity import debug_logging
 
@@ -31,7 +31,7 @@ _FILES = (
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line `argv`, by default this process's, and returns its exit status."""
     try:
-        with _plain_warnings(), _signals_as_interrupts():
+        with _plain_warnings(), signals_as_interrupts():
             output = _run(list(sys.argv[1:] if argv is None else argv))
         print(output, flush=True)
     except flags.Error as error:
@@ -120,19 +120,4 @@ def _plain_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = show
-        yield
-
-
-@contextlib.contextmanager
-def _signals_as_interrupts() -> Iterator[None]:
-    """Lets a command clean up after `kill` or a closed terminal, as it does after Ctrl-C."""
-
-    def interrupt(number: int, _: Any) -> None:
-        raise KeyboardInterrupt(number)
-
-    with contextlib.ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():
-            for number in (x for x in signal.Signals if x.name in ("SIGTERM", "SIGHUP")):
-                if signal.getsignal(number) == signal.SIG_DFL:  # Under nohup, it is ignored.
-                    restore.callback(signal.signal, number, signal.signal(number, interrupt))
         yield

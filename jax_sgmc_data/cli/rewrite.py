@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 
 from jax_sgmc_data.cli.attributes import copy_attributes
+from jax_sgmc_data.cli.signals import stop_if_signalled
 from jax_sgmc_data.cli.survey import Survey
 from jax_sgmc_data.sources.arrays import CACHE_LINE
 from jax_sgmc_data.sources.fields import row_bytes
@@ -65,6 +66,7 @@ def _write_rows(found: Survey, file: IO[bytes], offsets: dict[str, int | None]) 
     pause = 0.1 if sys.stderr.isatty() else 10  # A log file needs few lines.
     with tqdm(total=len(table), unit="row", unit_scale=True, mininterval=pause) as bar:
         for indices, rows in sweep(table, table.spec):
+            stop_if_signalled()
             for name, offset in offsets.items():
                 if offset is not None:  # Rows of no values have no place in the file.
                     file.seek(offset + int(indices[0]) * row_bytes(table.spec[name]))

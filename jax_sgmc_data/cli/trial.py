@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_sgmc_data.cli.setting import Setting
+from jax_sgmc_data.cli.signals import stop_if_signalled
 from jax_sgmc_data.cli.text import explain
 from jax_sgmc_data.cli.verbosity import debug_logging
 from jax_sgmc_data.orders.block_shuffle import BlockShuffle
@@ -53,6 +54,7 @@ def run_trials(
                     pickle.dump(sys.path, process.stdin)
                     pickle.dump((table, waiting, seconds, limit, verbose), process.stdin)
                 for message in map(json.loads, process.stdout):
+                    stop_if_signalled()
                     if "error" in message:
                         raise ValueError(message["error"])
                     if "done" in message:
