@@ -1,6 +1,5 @@
 """Settings for the tests and for the examples in docstrings and docs."""
 
-import gc
 import os
 from pathlib import Path
 
@@ -13,7 +12,6 @@ import jax_sgmc_data as jsd
 
 # The tests compile thousands of tiny programs and run each once.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-gc.set_threshold(100_000)  # Tracing allocates so much that Python would collect all the time.
 jax.config.update("jax_num_cpu_devices", 8)  # Programs that the tests start have one.
 
 # These need the extra `integrations`, and fail without it.
