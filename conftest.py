@@ -1,6 +1,7 @@
 """Settings for the tests and for the examples in docstrings and docs."""
 
 import os
+import signal
 from pathlib import Path
 
 import jax
@@ -13,6 +14,8 @@ import jax_sgmc_data as jsd
 # The tests compile thousands of tiny programs and run each once.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 8)  # Programs that the tests start have one.
+# A background job ignores Ctrl-C, and so would the programs that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # These need the extra `integrations`, and fail without it.
 INTEGRATIONS = ["tests/integrations", "docs/other-libraries.md"]

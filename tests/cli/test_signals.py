@@ -32,9 +32,7 @@ def lose_signal(monkeypatch, write):
         step = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args: (step(*args), how(number))[0])
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield lose_signal
-    signal.signal(signal.SIGINT, before)
+    return lose_signal
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

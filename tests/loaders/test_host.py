@@ -200,7 +200,6 @@ def test_a_read_that_never_ends_does_not_block_exit():
 def test_ctrl_c_ends_a_long_loop_and_no_later_one():
     code = """
         import contextlib, os, signal, threading, time
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         data = np.ones((5000, 500), np.float32)
         step = lambda total, batch, *_: (total + jax.numpy.sin(batch * total).sum(), None)
         host = jsd.HostLoader(data, 256)

@@ -15,7 +15,7 @@ from tests.streams.work import eventually, is_alive
 from tests.support import ROOT, assert_same, draw, finish, start_python
 
 SCRIPT = """
-import collections, ctypes, os, signal, sys
+import collections, ctypes, os, sys
 import jax_sgmc_data as jsd
 
 Point = collections.namedtuple("Point", "x")
@@ -28,7 +28,6 @@ def stuck(x):
     ctypes.PyDLL(None).sleep(600)  # Holds the GIL.
 
 def main():
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     stream = jsd.streams.from_iterable(range(3)).map(globals()[sys.argv[1]])
     print(list(stream.workers(1)))
 """

@@ -253,7 +253,6 @@ def test_a_map_may_close_over_an_array_on_an_explicit_mesh(make_loader, sharded)
 def test_ctrl_c_ends_a_scan_on_all_devices():
     code = """
         import os, signal, threading, time
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         jax.config.update("jax_num_cpu_devices", 4)
         sharding = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
         loader = jsd.HostLoader(np.arange(4000.0), 8, sharding=sharding, cached_batches=16)
