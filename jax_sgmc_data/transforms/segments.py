@@ -83,15 +83,18 @@ class Cuts(Frozen):
         form, xp = self.form, namespace(row, self.bounds)
         group = self._group_of(row)
         low, high = self.bounds[group][..., None], self.bounds[group + 1][..., None]
-        start = low - form.buffer
+        start = low
         if self.firsts is not None:
             start = start + (row - self.firsts[group])[..., None] * form.stride
         offsets = xp.arange(form.length, dtype=start.dtype).reshape((1,) * row.ndim + (-1,))
-        places = start + offsets
+        places = start - form.buffer + offsets
         if not form.padded:
             return elements_at(places)
         mask = (places >= low) & (places < high)
-        core = mask & (offsets >= form.buffer) & (offsets < form.length - form.buffer)
+        # Not from `offsets`: a constant mask keeps XLA from vectorizing the step that it joins.
+        core = (places >= start) & (
+            places < xp.minimum(start + form.length - 2 * form.buffer, high)
+        )
         return Segment(elements_at(xp.clip(places, low, high - 1)), mask, core)
 
     def _group_of(self, row: Any) -> Any:
