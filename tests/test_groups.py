@@ -129,7 +129,30 @@ def test_bad_ids_are_refused(groups, error):
         table().group_by(groups)
 
 
+def test_float_ids_that_rounding_may_have_merged_are_refused():
+    ids = 2.0**24 + np.arange(-2, 2)
+    data = jsd.from_arrays({"id": ids})
+    assert len(data.group_by("id")) == 4
+    assert len(data.take(2).map(lambda row: row).group_by("id")) == 2
+    for rounded, groups in [(data.map(lambda row: row), "id"), (data, jnp.asarray(ids))]:
+        with pytest.raises(ValueError, match="as large as 16777216 in float32"):
+            rounded.group_by(groups)
+
+
+def test_a_masked_id_joins_no_other_group():
+    frame = pd.DataFrame({"id": pd.array([1, 2, None, 2], "Int64")})
+    data = jsd.from_table(frame, missing="mask")
+    with pytest.raises(ValueError, match="field 'id' is missing in row 2"):
+        data.split([0.5, 0.5], 0, groups="id")
+    known = data.filter(lambda row: row["id_mask"]).group_by("id")
+    assert known.read([0, 1]).mask.sum(axis=1).tolist() == [1, 2]
+
+
 def test_lengths_that_do_not_fit_are_refused():
+    named = jsd.from_table(pd.DataFrame({"id": ["bo", "al", "bo"]}), ["id"])
+    for data in (named, named.astype(np.float32)):
+        with pytest.raises(ValueError, match="group bo has 2 rows, but pad_to is 1"):
+            data.group_by("id", pad_to=1)
     with pytest.raises(ValueError, match="group 7 has 6 rows, but pad_to is 5"):
         table().group_by("id", pad_to=5)
     with pytest.raises(ValueError, match="any group, since the longest has 6 rows"):

@@ -4,12 +4,13 @@ import warnings
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.base.fields import field_path
-from jax_sgmc_data.base.grouping import Groups, group_rows
+from jax_sgmc_data.base.grouping import Groups, MissingIdError, group_rows
 from jax_sgmc_data.orders.hashing import Domain
 from jax_sgmc_data.sources.arrays import ArrayColumn
 from jax_sgmc_data.sources.choice import did_you_mean
@@ -28,8 +29,8 @@ _UNEVEN = 4
 def groups_of(pipeline: Pipeline, groups: Any) -> Groups:
     """The groups that a user's argument stands for."""
     if isinstance(groups, str):
-        return group_rows(f"field {groups!r}", _field(pipeline, groups), "group")
-    found = group_rows("groups", groups, "group")
+        return _groups_of_field(pipeline.tried(), groups)
+    found = _sorted_by("groups", groups)
     if found.bounds[-1] != len(pipeline.table):
         raise ValueError(
             f"groups has {found.bounds[-1]} ids, but the dataset has {len(pipeline.table)} rows. "
@@ -62,7 +63,7 @@ def whole_groups(groups: Groups, pad_to: int | None) -> Form:
 def cut(pipeline: Pipeline, groups: Groups | None, form: Form, step: str) -> Pipeline:
     """The pipeline whose rows are cut from each group or, without groups, from all its rows.
 
-    `step` is the view's stored name, to which the grouping's is added.
+    `step` names the view in its fingerprint, which also gets a digest of the groups.
     """
     table, stage, stored = pipeline.table, pipeline.stage, step
     if groups is not None:
@@ -84,7 +85,7 @@ def cut(pipeline: Pipeline, groups: Groups | None, form: Form, step: str) -> Pip
 
 
 class Lots:
-    """The rows or, if there are any, the groups, in the random order by which they are split."""
+    """What `split` and `folds` deal out, in a random order. A lot is one group, or one row."""
 
     def __init__(self, row_count: int, groups: Groups | None, seed: Any) -> None:
         self.count = row_count if groups is None else len(groups.ids)
@@ -92,7 +93,7 @@ class Lots:
         self._drawn = Permutation(self.count, seed, Domain.SPLIT)
 
     def between(self, start: int, stop: int) -> tuple[np.ndarray, str]:
-        """The rows of some of the lots, in rising order, and that view's stored name."""
+        """The sorted rows of the lots from `start` to `stop`, and their view's fingerprint step."""
         drawn = self._drawn[np.arange(start, stop)]
         if self._groups is None:
             return np.sort(drawn), fingerprints.split(self._drawn.key, start, stop)
@@ -102,9 +103,21 @@ class Lots:
         return rows, fingerprints.select(rows)
 
 
-def _field(pipeline: Pipeline, name: str) -> np.ndarray:
-    """All values of a field, after the maps."""
-    table = pipeline.tried()
+def _sorted_by(name: str, ids: Any) -> Groups:
+    """The groups of `ids`, unless they are floats so large that rounding may have merged some."""
+    groups = group_rows(name, ids, "group")
+    if jnp.issubdtype(groups.ids.dtype, jnp.floating):
+        largest = float(abs(groups.ids).max())
+        if largest >= 2 ** (jnp.finfo(groups.ids.dtype).nmant + 1):
+            raise ValueError(
+                f"{name} holds ids as large as {largest:.0f} in {groups.ids.dtype}, which cannot "
+                "tell such ids apart. Use integers or strings. A JAX map rounds float64 to "
+                "float32, so group before the map."
+            )
+    return groups
+
+
+def _groups_of_field(table: Table, name: str) -> Groups:
     fields = {field_path(path): x for path, x in jax.tree.leaves_with_path(table.spec)}
     if name not in fields:
         raise ValueError(
@@ -113,12 +126,28 @@ def _field(pipeline: Pipeline, name: str) -> np.ndarray:
         )
     if fields[name].shape:
         raise ValueError(f"field {name!r} has rows of shape {fields[name].shape}, not one id each.")
-    number = list(fields).index(name)
+    # With missing="mask", a null id has been replaced by that of some other group.
+    if fields.get(f"{name}_mask") == jax.ShapeDtypeStruct((), bool):
+        present = _values(table, list(fields).index(f"{name}_mask"))
+        if not present.all():
+            raise MissingIdError(
+                f"field {name!r} is missing in row {present.argmin()}, as '{name}_mask' shows, but "
+                "every row needs a group. Leave such rows out with filter."
+            )
+    groups = _sorted_by(f"field {name!r}", _values(table, list(fields).index(name)))
+    if name in table.categories and not table.is_mapped:  # Messages then give labels, not codes.
+        labels = dict(enumerate(table.categories[name]))
+        return groups._replace(ids=np.array([labels.get(x, x) for x in groups.ids], object))
+    return groups
+
+
+def _values(table: Table, number: int) -> np.ndarray:
+    """All values of the field with this number, which has one a row."""
     if (alone := _alone(table, number)) is not None:
         table, number = alone, 0
     if isinstance(table, Columns) and isinstance(table.tree, ArrayColumn):
         return np.asarray(table.tree.array)
-    values = np.empty(len(table), fields[name].dtype)
+    values = np.empty(len(table), jax.tree.leaves(table.spec)[number].dtype)
     for indices, rows in sweep(table, table.spec):
         values[indices] = jax.tree.leaves(rows)[number]
     return values
