@@ -45,7 +45,9 @@ _MOST_STEPS = 2**62
 _ROUND_SECONDS = 0.25
 _SHORTEST_ROUND_SECONDS = 0.02
 _MOST_GROWTH = 32
+# How much of one batch the folder keeps, to know the data again. Both are part of its format.
 _SAMPLED_VALUES = 32
+_MOST_COLUMNS = 4096
 
 _SHARED_FOLDER = "Give every process the same folder, on a file system that they share."
 
@@ -156,11 +158,13 @@ def run(
 
     with processes.together(team):
         found = folder.manifest()
-        saved = found and folder.checkpoint(found)
+        saved = folder.checkpoint(found) if found else None
     wanted = _describe(loader, settings, key)
     _check_processes_agree(team, wanted, steps, folder, saved)
     with processes.together(team):
-        if found:  # Before `step` is traced, since another loader or carry could make it fail.
+        # Check what is known before `step` is traced, which another loader or carry could make
+        # fail with a less helpful error. A Python number gets its type only from that trace.
+        if found:
             typed = found.carry if has_weak_types(carry) else outline_of(carry)
             folder.check(found, wanted._replace(carry=typed, output=found.output))
     running = Chains(store, plan, step, settings, keys, carry, saved.steps if saved else 0)
@@ -241,7 +245,7 @@ class _Session:
             try:
                 self._take_rounds(steps, checkpoint_seconds, bar)
             except KeyboardInterrupt:
-                if not self._team.spans_processes:  # The others might not come along.
+                if not self._team.spans_processes:  # Saving would wait for all of them.
                     self._save()
                 raise
             except OSError as error:
@@ -273,7 +277,7 @@ class _Session:
                 bar.update(length)
             growth = aim / max(now - started, aim / _MOST_GROWTH)
             length, due = max(1, int(length * growth)), now - saved_at >= checkpoint_seconds
-            if self._team.spans_processes:  # Their clocks differ.
+            if self._team.spans_processes:  # Their clocks differ, so all follow the first.
                 (length, due), *_ = processes.exchange(self._team, [length, bool(due)]).values()
             if due or self.steps == steps:
                 self._save()
@@ -356,9 +360,16 @@ def _describe(loader: Loader, settings: Settings, key: np.ndarray) -> Manifest:
 
 
 def _some_values(field: np.ndarray) -> list[float]:
-    places = np.linspace(0, field.size - 1, min(field.size, _SAMPLED_VALUES)).astype(np.int64)
-    values = field.reshape(-1)[places].real.astype(np.float64)
-    return np.nan_to_num(values, posinf=0, neginf=0).tolist()  # JSON has only finite numbers.
+    """Evenly spaced values and, since those miss most columns of a table, each column's mean."""
+
+    def finite(values: np.ndarray) -> np.ndarray:  # JSON has no other numbers.
+        return np.nan_to_num(values.real.astype(np.float64), posinf=0, neginf=0)
+
+    if field.size <= _SAMPLED_VALUES:
+        return finite(field.ravel()).tolist()
+    places = np.linspace(0, field.size - 1, _SAMPLED_VALUES).astype(np.int64)
+    columns = finite(field.reshape(-1, field.shape[-1])[:, :_MOST_COLUMNS])
+    return finite(field.ravel()[places]).tolist() + (columns / len(columns)).sum(axis=0).tolist()
 
 
 def _check_processes_agree(

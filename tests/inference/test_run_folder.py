@@ -110,6 +110,23 @@ def test_a_call_that_does_not_match_changes_nothing(loader, tmp_path, change, me
     assert contents(tmp_path) == before
 
 
+def test_a_change_in_any_one_column_is_noticed(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(100, 3)).astype(np.float32)
+    sample(jsd.DeviceLoader(rows, 62), tmp_path)
+    for factors in 1 + np.eye(3, dtype=np.float32):
+        with pytest.raises(ValueError, match="another dataset"):
+            sample(jsd.DeviceLoader(rows * factors, 62), tmp_path, steps=20)
+    rounded = jsd.DeviceLoader(np.nextafter(rows, np.float32(9)), 62)
+    assert sample(rounded, tmp_path, steps=20).steps == 20
+
+
+def test_the_values_that_stand_for_the_data_never_change(tmp_path):
+    rows = np.arange(63.0).reshape(21, 3)
+    sample(jsd.DeviceLoader(rows, 21, order=jsd.Sequential()), tmp_path, steps=0)
+    (values,) = json.loads((tmp_path / "run.json").read_text())["batch_values"]
+    assert values == pytest.approx([*range(0, 63, 2), 30, 31, 32])
+
+
 def test_the_same_rows_may_come_from_other_storage(loader, tmp_path):
     sample(loader, tmp_path / "run")
     np.save(tmp_path / "rows.npy", ROWS.astype(np.float64))
