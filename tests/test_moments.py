@@ -109,6 +109,13 @@ def test_padded_groups_get_a_warning():
         assert groups.moments()[0].rows.tolist() == [3, 4]
 
 
+def test_values_that_fill_gaps_get_a_warning():
+    data = jsd.from_arrays({"x": [4.0, 4.0, 0.0], "x_mask": [True, False, True], "y": [1, 2, 3]})
+    with pytest.warns(UserWarning, match=r"the fields \['x'\] hold values that only fill gaps"):
+        data.moments()
+    assert data.filter(lambda row: row["x_mask"]).moments()[0]["x"] == 2
+
+
 def test_no_rows_and_random_maps_are_refused():
     data = jsd.from_arrays(NOISE)
     with pytest.raises(ValueError, match="0 rows"):

@@ -11,7 +11,7 @@ import warnings
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.fields import PyTree
+from jax_sgmc_data.base.fields import PyTree, field_path
 from jax_sgmc_data.sources.source import Table, sweep
 from jax_sgmc_data.transforms.segments import Segment
 
@@ -29,16 +29,31 @@ def moments(table: Table) -> tuple[PyTree, PyTree]:
             "place in a segment its own result. Call it before group_by or segments.",
             stacklevel=3,
         )
-    fields = None
+    fields, masked = None, set()
     for _, rows in sweep(table, table.spec):
         if fields is None:
             fields = jax.tree.map(_Running, rows)
         jax.tree.map(_Running.add, fields, rows)
+        masked |= _with_masked_values(rows)
+    if masked:
+        warnings.warn(
+            f"the fields {sorted(masked)} hold values that only fill gaps, as their '<name>_mask' "
+            "shows, and moments counts those as data. Leave out such rows with filter, or weigh by "
+            "the mask in sum_all.",
+            stacklevel=3,
+        )
     return jax.tree.map(_Running.mean, fields), jax.tree.map(_Running.std, fields)
 
 
 def _is_segment(node: PyTree) -> bool:
     return isinstance(node, Segment)
+
+
+def _with_masked_values(rows: PyTree) -> set[str]:
+    """The names of the fields whose `<name>_mask` is false somewhere in `rows`."""
+    fields = {field_path(path): x for path, x in jax.tree.leaves_with_path(rows)}
+    masks = {name: fields[f"{name}_mask"] for name in fields if f"{name}_mask" in fields}
+    return {name for name, mask in masks.items() if mask.dtype == bool and not mask.all()}
 
 
 class _Running:
