@@ -185,6 +185,14 @@ def test_autoguides_of_the_wrapped_model_have_parameters_of_the_right_size():
         shapes(infer.autoguide.AutoMultivariateNormal, model)
 
 
+def test_a_model_that_is_wrapped_twice_is_weighed_once():
+    batch, info = minibatch()
+    twice = subsample(subsample(model, "rows", info), "rows", info)
+    found, _ = log_density(twice, (batch,), {}, {"mean": 0.0, "z": batch})
+    terms = norm.logpdf(batch) + norm.logpdf(0)
+    assert_allclose(found, norm.logpdf(0) + info.weight @ terms, rtol=1e-5)
+
+
 def test_a_guide_of_global_latents_needs_no_plate():
     def only_global():
         with numpyro.plate("features", 3):

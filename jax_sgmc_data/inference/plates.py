@@ -156,6 +156,10 @@ class _BatchPlate:
     def _weigh(self, site: _Message, dim: int) -> None:
         if self._name not in self._plates:
             raise self._not_found()
+        weighed = site.setdefault("weighed_plates", [])
+        if self._name in weighed:  # A part of the model has a `subsample` of its own.
+            return
+        weighed.append(self._name)
         along_plate = (-1,) + (1,) * (-dim - 1)
         # The plate has already scaled the site as if all rows weighed the same.
         relative = self._weight.reshape(along_plate) * (len(self._index) / self._size)
