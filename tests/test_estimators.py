@@ -208,6 +208,13 @@ def test_extra_arguments_reach_every_row_of_the_likelihood_and_not_the_prior(loa
     assert_allclose(gradient(POINT, minibatch, 4.0, "train"), expected, rtol=1e-5)
 
 
+def test_a_batch_may_hold_a_key_for_each_row():
+    keys = jax.random.split(jax.random.key(0), 3)
+    estimate = logdensity_estimator(jnp.negative, lambda t, key: t * jax.random.uniform(key))
+    found = estimate(1.0, (keys, Info(10, np.array([True, True, False]), 3)))
+    assert_allclose(found, 5 * sum(map(jax.random.uniform, keys[:2])) - 1, rtol=1e-6)
+
+
 def test_devices_with_their_own_arguments_get_their_own_gradients():
     gradient = grad_estimator(jnp.negative, lambda t, y, scale: t * y * scale[0])
     minibatch = (np.ones(2), Info(10, np.ones(2, bool), 2))

@@ -251,6 +251,9 @@ def _first_real_row(mask: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _pad_with(row: jax.Array, field: jax.Array, mask: jax.Array) -> jax.Array:
+    """`field` with its padding replaced by the one row for which `row` is true."""
+    if jnp.issubdtype(field.dtype, jax.dtypes.prng_key):  # Any key will do, and keys have no sum.
+        return field
     # An explicitly sharded axis cannot be indexed, so this sums one term.
     term = jnp.where(_column(row, field), field, jnp.zeros_like(field))
     return jnp.where(_column(mask, field), field, term.sum(0, field.dtype, keepdims=True))
