@@ -127,7 +127,7 @@ class _CacheFile:
         self._path = os.path.join(folder, FILE_NAME)
         self._spec, self._row_count, self._fingerprint = spec, row_count, fingerprint
         fields = [
-            {"path": field_path(path), "shape": field.shape} | {"dtype": field.dtype.name}
+            {"path": field_path(path), "shape": field.shape, "dtype": field.dtype.name}
             for path, field in jax.tree.leaves_with_path(spec)
         ]
         manifest = {
@@ -275,7 +275,9 @@ def _write_rows(table: Table, file: IO[bytes], offsets: list[int]) -> None:
             filled[bucket] += len(places)
     for first in range(0, len(table), bucket_rows):
         order = np.argsort(arrived[first : first + bucket_rows], kind="stable")
-        for offset, size in fields if np.any(order[1:] < order[:-1]) else ():
+        if np.all(order[1:] > order[:-1]):
+            continue
+        for offset, size in fields:
             file.seek(offset + first * size)
             values = np.frombuffer(file.read(len(order) * size), np.uint8).reshape(len(order), size)
             file.seek(offset + first * size)

@@ -100,7 +100,8 @@ def _same_bits(a: jax.Array, b: jax.Array) -> bool:
 def _generators(value: Any, depth: int = 4) -> Iterator[Any]:
     """The random generators that a function names, also through its objects and other functions."""
     if isinstance(value, _GENERATORS):
-        yield from [value] * (not isinstance(value, random.SystemRandom))
+        if not isinstance(value, random.SystemRandom):  # That has no state to compare.
+            yield value
         return
     if not depth or inspect.ismodule(value):
         return
@@ -111,4 +112,5 @@ def _generators(value: Any, depth: int = 4) -> Iterator[Any]:
         names = inspect.getclosurevars(value)
         held += [*names.nonlocals.values(), *names.globals.values(), *(value.__defaults__ or ())]
     for each in held:
-        yield from () if each is None else _generators(each, depth - 1)
+        if each is not None:
+            yield from _generators(each, depth - 1)

@@ -16,7 +16,11 @@ from jax_sgmc_data.transforms.views import Selection, Zipped
 
 
 def joined(parts: list[Pipeline]) -> Pipeline:
-    """The body of `concatenate`."""
+    """The body of `concatenate`.
+
+    Parts with equal maps share them, and maps that only convert types move to the host. Otherwise
+    each row says which part it is from, so that it gets that part's maps.
+    """
     recipe = f"concatenate([{', '.join(part.recipe for part in parts)}])"
     tables = [part.table for part in parts]
     fingerprint = fingerprints.concatenated([table.fingerprint() for table in tables])
@@ -62,11 +66,13 @@ class _Owned(Zipped):
         tables = [member.table for member in members]
         specs: list[PyTree] = []
         for table in tables:
-            specs += [table.spec] * (table.spec not in specs)
+            if table.spec not in specs:
+                specs.append(table.spec)
         self.members = members
         self.kinds = tuple(specs.index(table.spec) for table in tables)
         owners = np.repeat(np.arange(len(tables), dtype=np.int32), list(map(len, tables)))
-        # Checkpoints rely on each member's random host maps ranking after those before it.
+        # A random host map's seed depends on how many come before it. They are counted in the
+        # members' order, not kind by kind, or stored checkpoints would go on with other draws.
         ranks = [0, *itertools.accumulate(table.random_maps for table in tables)]
         stored: list[Table] = []
         for kind in range(len(specs)):
