@@ -89,7 +89,7 @@ def resize(size: int | tuple[int, int]) -> _Augmentation:
     """Scales to `(height, width)` or, keeping the proportions, to a shorter side of `size`.
 
     It interpolates linearly, and averages when it shrinks. It needs no key, so it also suits
-    `Dataset.map`.
+    `Dataset.map`. One NaN makes the whole result NaN, so fill any gaps first.
 
     >>> jsd.augment.resize(4)(np.zeros((8, 12, 3), np.uint8)).shape
     (4, 6, 3)

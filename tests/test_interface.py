@@ -59,7 +59,7 @@ def lines():
         if seen.setdefault(id(value), name) != name:
             yield f"{name} = {seen[id(value)]}"
         elif inspect.isclass(value):
-            yield from class_lines(name, value)
+            yield from class_lines(name, value, constructed=value is not jsd.Run)
         else:
             yield name + (signature(value) if callable(value) else "")
     loader = jsd.DeviceLoader(np.arange(2), 1)

@@ -127,6 +127,9 @@ class Chains:
         done: int,
     ) -> None:
         """`keys` has a row for each chain, and `carry` comes from `checked_carry`."""
+        # A new function, so that it is traced with the values that `step` refers to now. Equal
+        # traces still share a program.
+        self._step = step = functools.partial(step)
         self._plan = plan
         self._settings = settings
         self._done = self._origin = done

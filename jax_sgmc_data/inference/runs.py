@@ -79,7 +79,8 @@ class Run:
         posterior: dict[str, np.ndarray] = {}
         for path, x in jax.tree.leaves_with_path(self.samples):
             name = field_path(path).replace("/", ".") or "output"
-            if name in posterior or name in ("chain", "draw"):
+            is_axis = name in ("chain", "draw") or name.rpartition("_dim_")[0] in posterior
+            if name in posterior or is_axis:
                 raise ValueError(
                     f"ArviZ needs a name of its own for each array, but {name!r} is taken. Pass "
                     "the samples to arviz.from_dict under other names."

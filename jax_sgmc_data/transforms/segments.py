@@ -92,9 +92,8 @@ class Cuts(Frozen):
             return elements_at(places)
         mask = (places >= low) & (places < high)
         # Not from `offsets`: a constant mask keeps XLA from vectorizing the step that it joins.
-        core = (places >= start) & (
-            places < xp.minimum(start + form.length - 2 * form.buffer, high)
-        )
+        stop = xp.minimum(start + (form.length - 2 * form.buffer), high)
+        core = (places >= start) & (places < stop)
         return Segment(elements_at(xp.clip(places, low, high - 1)), mask, core)
 
     def _group_of(self, row: Any) -> Any:

@@ -112,7 +112,7 @@ def test_a_run_with_enough_steps_is_returned_untouched(loader, tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_it_traces_and_compiles_once(make_loader, tmp_path):
+def test_it_compiles_once(make_loader, tmp_path):
     loader, traces, compiled = make_loader(ROWS, 4), [], []
 
     def step(*arguments):
@@ -130,11 +130,22 @@ def test_it_traces_and_compiles_once(make_loader, tmp_path):
         compiled.clear()
         for name, steps in [("a", 1), ("a", 1001), ("b", 77)]:
             jsd.run(loader, step, start(), tmp_path / name, steps=steps, thin=2, seed=ord(name))
-        assert (len(traces), len(compiled)) == (1, 1), compiled
+        assert (len(traces), len(compiled)) == (4, 1), compiled  # One trace for each call.
         jsd.run(make_loader(ROWS, 4), step, start(), tmp_path / "c", steps=5, thin=2)
         assert compiled.count(compiled[0]) == 1  # A loader that is built anew shares the program.
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_each_call_sees_the_values_that_the_step_refers_to(make_loader, tmp_path):
+    loader, settings = make_loader(ROWS, 4), {}
+
+    def step(carry, batch, info, key):
+        return carry, jnp.float32(settings["size"])
+
+    for settings["size"] in (1, 2):
+        run = jsd.run(loader, step, None, tmp_path / str(settings["size"]), steps=2)
+        assert run.samples.tolist() == [settings["size"]] * 2
 
 
 def test_samples_are_not_held_in_memory(loader, tmp_path):
@@ -265,7 +276,12 @@ def test_arviz_gets_chains_and_draws(loader, tmp_path, chains):
 
 @pytest.mark.parametrize(
     ("output", "message"),
-    [({"draw": 1.0}, "'draw' is taken"), ({"a.b": 1, "a": {"b": 2}}, "'a.b'"), (None, "no output")],
+    [
+        ({"draw": 1.0}, "'draw' is taken"),
+        ({"a.b": 1, "a": {"b": 2}}, "'a.b'"),
+        ({"a": np.ones(2), "a_dim_0": 1.0}, "'a_dim_0' is taken"),
+        (None, "no output"),
+    ],
 )
 def test_outputs_that_arviz_would_lose_are_refused(loader, tmp_path, output, message):
     run = jsd.run(loader, lambda carry, *_: (carry, output), None, tmp_path, steps=2)
