@@ -370,7 +370,9 @@ def test_ordered_categories_keep_their_order(tmp_path):
 
     data = jsd.from_zarr(first := cells("a", ["low", "high"]), ["obs/dose"])
     assert data.categories == {"obs/dose": ["low", "high"]}
-    with pytest.raises(ValueError, match="has the ordered categories"):
+    with pytest.raises(
+        ValueError, match=r"do not agree on one order: .*a:.obs.dose has .'low.*b:.obs.dose"
+    ):
         jsd.from_zarr([first, cells("b", ["high", "low"])], "obs/dose")
 
 

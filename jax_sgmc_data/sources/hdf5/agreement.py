@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_sgmc_data.sources.codes import Labels, merged_labels
 from jax_sgmc_data.sources.hdf5 import meaning
 from jax_sgmc_data.sources.hdf5.catalog import Entry
 from jax_sgmc_data.sources.hdf5.conventions import text
@@ -60,7 +61,7 @@ class Agreement:
             raise ValueError(f"{clash} Give them the same labels, or {_ONE_BY_ONE}.")
         labels: tuple[Any, ...] | None = None
         if clash or self._categorical:
-            labels = _all_categories(coded)
+            labels = merged_labels([Labels(c.name, x.labels.values(), x.ordered) for c, x in coded])
             numbers = {label: number for number, label in enumerate(labels)}
             for column, codes in coded:
                 column.renumber(np.array([numbers[x] for x in codes.labels.values()], np.int32))
@@ -93,7 +94,7 @@ class Agreement:
                 )
         if units := text(entry.dataset, "units"):
             first, others = self._first.setdefault("units", (label, units))
-            if _spelled_alike(units) != _spelled_alike(others) and not self.warnings:
+            if spelled_alike(units) != spelled_alike(others) and not self.warnings:
                 self.warnings.append(
                     f"{label} has units={units!r}, but {first} has {others!r}, and from_hdf5 "
                     f"converts nothing. Unless they are the same, {_ONE_BY_ONE}."
@@ -105,7 +106,7 @@ def _place(first: str, label: str) -> str:
     return first.removesuffix(label[label.rfind(":/") :])
 
 
-def _spelled_alike(units: str) -> list[str]:
+def spelled_alike(units: str) -> list[str]:
     """Takes out the commonest differences between two ways to write one unit or date."""
     units = re.sub(r"[ T]00:00(:00(\.0*)?)?( ?(Z|UTC))?$", "", units.strip())
     words = [word.lower().removesuffix("s") if len(word) > 3 else word for word in units.split()]
@@ -153,22 +154,3 @@ def _clashes(coded: list[tuple[Any, Codes]], merged: dict[int, Any]) -> Iterator
                     f"{column.name} has the code {code} for {label!r}, but {first} has {known} for "
                     f"{other!r}."
                 )
-
-
-def _all_categories(coded: list[tuple[Any, Codes]]) -> tuple[Any, ...]:
-    """Ordered categories keep their order, and others are sorted."""
-    ordered = [(column.name, list(x.labels.values())) for column, x in coded if x.ordered]
-    if not ordered:
-        found = {label for _, codes in coded for label in codes.labels.values()}
-        return tuple(sorted(found, key=lambda label: (isinstance(label, str), label)))
-    first, longest = max(ordered, key=lambda each: len(each[1]))
-    ranks = {label: rank for rank, label in enumerate(longest)}
-    for column, codes in coded:
-        own = [ranks.get(label, -1) for label in codes.labels.values()]
-        if -1 in own or (codes.ordered and own != sorted(own)):
-            raise ValueError(
-                f"{column.name} has the categories {list(codes.labels.values())!r:.200}, which do "
-                f"not fit into the ordered ones of {first}, {longest!r:.200}. Save them with the "
-                "same categories."
-            )
-    return tuple(longest)

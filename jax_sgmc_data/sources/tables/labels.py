@@ -1,13 +1,12 @@
-"""Text and categoricals as codes, which are the same in every file."""
+"""The labels and codes of Arrow's text and categoricals."""
 
-import graphlib
-import itertools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from jax_sgmc_data.sources.arrow import to_numbers
+from jax_sgmc_data.sources.codes import Labels, merged_labels
 
 
 class LabelFinder:
@@ -31,35 +30,14 @@ class LabelFinder:
         if seen != self._latest:
             self._latest = seen
             labels = _as_python(self._name, values.dictionary.drop_null())
-            self._labels.update(labels)
             if values.type.ordered:
-                self._orders.add(tuple(dict.fromkeys(labels)))
+                self._orders.add(tuple(labels))
+            else:
+                self._labels.update(labels)
 
     def labels(self) -> tuple[Any, ...]:
-        """Sorted, or in the one order that agrees with every ordered categorical seen."""
-        if not any(self._orders):
-            return tuple(sorted(self._labels))
-        sorter: graphlib.TopologicalSorter[Any] = graphlib.TopologicalSorter(
-            dict.fromkeys(self._labels, ())
-        )
-        for order in self._orders:
-            for lower, higher in itertools.pairwise(order):
-                sorter.add(higher, lower)
-        try:
-            merged = tuple(sorter.static_order())
-        except graphlib.CycleError as error:
-            raise self._no_order(error.args[1][:-1]) from None
-        neighbours = {pair for order in self._orders for pair in itertools.pairwise(order)}
-        for pair in itertools.pairwise(merged):
-            if pair not in neighbours:
-                raise self._no_order(pair)
-        return merged
-
-    def _no_order(self, labels: Any) -> ValueError:
-        return ValueError(
-            f"{self._name} is an ordered categorical, but its parts do not agree on one order of "
-            f"{sorted(labels)!r:.200}. Write them all with the same categories, or without order."
-        )
+        ordered = [Labels(self._name, order, ordered=True) for order in self._orders]
+        return merged_labels([*ordered, Labels(self._name, self._labels)])
 
 
 def to_codes(name: str, values: Any, codes: Mapping[Any, int]) -> np.ndarray:

@@ -134,7 +134,7 @@ def test_ordered_categories_keep_their_order(paths):
     write_cells(paths[1], pd.Categorical(["mid", "low"], ["low", "mid", "high"], ordered=True))
     assert everything(jsd.from_hdf5(paths, "obs/kind")).tolist() == [0, 2, 1, 0]
     write_cells(paths[1], pd.Categorical(["low", "high"], ["high", "low"], ordered=True))
-    with pytest.raises(ValueError, match="do not fit into the ordered ones"):
+    with pytest.raises(ValueError, match="do not agree on one order"):
         jsd.from_hdf5(paths, "obs/kind")
 
 
