@@ -31,6 +31,7 @@ from jax_sgmc_data.sources.chunked_column import ChunkedColumn
 from jax_sgmc_data.sources.codes import Coded, as_labels, code_columns, coded_text
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.files import File
+from jax_sgmc_data.sources.hdf5.netcdf import Watch, fill_of_type
 from jax_sgmc_data.sources.zarr.stores import Stored, is_zarr_array, locate
 from jax_sgmc_data.workers.pool import ProcessMap
 
@@ -39,8 +40,7 @@ _LEAST_CHUNK_BYTES = 2**18
 _MOST_CHUNK_BYTES = 2**25
 # xarray does not tell which chunks of a Zarr array it read, so each read checks this many.
 _CHECKED_ZARR_FILES = 256
-# What netCDF gives for a float that was never written, unless the variable names a fill value.
-_UNWRITTEN = 9.969209968386869e36
+_PACKING = ("scale_factor", "add_offset", "_Unsigned")
 _TEXT = "holds text or categories, which come as codes if you name it in fields"
 
 
@@ -147,7 +147,10 @@ def _columns(variables: dict[str, Any], dim: Hashable) -> dict[str, Column]:
         elif origin.is_lazy:
             lazy[name] = variable, origin
         else:
-            columns[name] = ArrayColumn(name, variable.transpose(dim, ...).values)
+            values = variable.transpose(dim, ...).values
+            if "source" in variable.encoding and (watch := _watch_for_unwritten(name, variable)):
+                watch(values)
+            columns[name] = ArrayColumn(name, values)
     in_netcdf = {name: variable for name, (variable, origin) in lazy.items() if origin.uses_netcdf4}
     worker = None
     if in_netcdf:
@@ -158,6 +161,26 @@ def _columns(variables: dict[str, Any], dim: Hashable) -> dict[str, Column]:
         own_worker = worker if origin.uses_netcdf4 else None
         columns[name] = ChunkedColumn(_Lazy(name, variable, dim, least_rows, origin, own_worker))
     return columns
+
+
+def _watch_for_unwritten(name: str, variable: Any) -> Watch | None:
+    """xarray masks only a fill value that the file states, and unpacks the default like a value."""
+    encoding = variable.encoding
+    stored = np.dtype(encoding.get("dtype", variable.dtype))
+    fill: Any = fill_of_type(stored)
+    # Bytes often use all their 256 values. The fill of floats is too large to be one.
+    if fill is None or stored.itemsize == 1 or (stored.kind != "f" and "_FillValue" in encoding):
+        return None
+    if packing := {key: encoding[key] for key in _PACKING if key in encoding}:
+        xarray = import_extra("xarray", "xarray", "from_xarray")
+        fill = xarray.decode_cf(xarray.Dataset({"fill": ("row", [fill], packing)}))["fill"].values[
+            0
+        ]
+    return Watch(
+        fill,
+        f"{name} holds {fill!s}, which is netCDF's default _FillValue: it marks what was never "
+        f"written, but xarray takes it for a value. Mask it with .where(data != {fill!s}).",
+    )
 
 
 def _worker(read: Any) -> ProcessMap:
@@ -245,7 +268,7 @@ class _Lazy(Chunked):
         most_rows = max(1, _MOST_CHUNK_BYTES // max(1, spec.size * spec.dtype.itemsize))
         super().__init__(name, spec, _starts(variable, dim, least_rows, most_rows))
         self._variable, self._dim, self._origin, self._worker = variable, dim, origin, worker
-        self._may_be_unwritten = bool(origin.files) and spec.dtype in (np.float32, np.float64)
+        self._watch = _watch_for_unwritten(name, variable) if origin.files else None
 
     def read(self, indices: np.ndarray) -> PyTree:
         with self._origin.unchanged(self.name):
@@ -264,13 +287,8 @@ class _Lazy(Chunked):
             if places:
                 error.add_note(f"xarray was reading {', '.join(places):.1000}")
             raise
-        if self._may_be_unwritten and (values == _UNWRITTEN).any():
-            self._may_be_unwritten = False
-            warnings.warn(
-                f"{self.name} holds {_UNWRITTEN:.3g}, which netCDF gives for what was never "
-                "written, and which xarray takes for a value. Mask it with .where(data < 9e36).",
-                stacklevel=1,
-            )
+        if self._watch:
+            self._watch(values)
         return narrow(self.name, values, self.spec.dtype)
 
     def threads_for(self, size: int) -> int:

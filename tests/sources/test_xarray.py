@@ -89,13 +89,24 @@ def test_packed_and_missing_values_are_decoded(tmp_path):
     np.testing.assert_array_equal(data.read([0, 1, 2]), [101.5, 99, np.nan])
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_values_that_were_never_written_give_a_warning(tmp_path, dtype):
+@pytest.mark.parametrize("opener", [xarray.open_dataset, xarray.load_dataset])
+@pytest.mark.parametrize(
+    ("dtype", "scale", "shown"),
+    [
+        ("f4", None, "9.96921e.36"),
+        ("f8", None, "9.9692099"),
+        ("i4", None, "-2147483647"),
+        ("i2", 0.5, "-16383.5"),
+    ],
+)
+def test_values_that_were_never_written_give_a_warning(tmp_path, opener, dtype, scale, shown):
     with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
         file.createDimension("day", 4)
-        file.createVariable("t", dtype, "day")[:2] = 1
-    with pytest.warns(UserWarning, match="'t' holds 9.97e.36.*never written"):
-        jsd.from_xarray(xarray.open_dataset(tmp_path / "a.nc"), "day").read([3])
+        variable = file.createVariable("t", dtype, "day")
+        variable.setncatts({"scale_factor": scale} if scale else {})
+        variable[:2] = 1
+    with pytest.warns(UserWarning, match=f"'t' holds {shown}.*never written"):
+        jsd.from_xarray(opener(tmp_path / "a.nc"), "day").read([3])
 
 
 def test_only_the_chunks_of_a_read_are_computed():

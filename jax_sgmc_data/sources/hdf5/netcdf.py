@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from typing import Any
 
 import h5py
@@ -25,12 +26,29 @@ _DEFAULT_FILLS = {
 _SLAB_BYTES = 2**22
 
 
+class Watch:
+    """Warns with `message` the first time that it is called with values that hold `fill`."""
+
+    def __init__(self, fill: Any, message: str) -> None:
+        self._fill, self._message, self._has_warned = fill, message, False
+
+    def __call__(self, values: np.ndarray) -> None:
+        if not self._has_warned and (values == self._fill).any():
+            self._has_warned = True
+            warnings.warn(self._message, stacklevel=1)
+
+
+def fill_of_type(dtype: np.dtype) -> np.generic | None:
+    """What netCDF stores for a missing entry of this type, unless a variable says otherwise."""
+    number = _DEFAULT_FILLS.get(dtype.str[1:])
+    return None if number is None else dtype.type(number)
+
+
 def default_fill(dataset: h5py.Dataset) -> np.generic | None:
     """The number that marks a missing entry, if this is a netCDF variable that states none."""
-    number = _DEFAULT_FILLS.get(dataset.dtype.str[1:])
-    if number is None or "_FillValue" in dataset.attrs:
+    fill = fill_of_type(dataset.dtype)
+    if fill is None or "_FillValue" in dataset.attrs:
         return None
-    fill = dataset.dtype.type(number)
     marked = "_NCProperties" in dataset.file.attrs or "_Netcdf4Dimid" in dataset.attrs
     # Before version 4.4.1, netCDF left no mark on a file.
     unmarked = "DIMENSION_LIST" in dataset.attrs and dataset.fillvalue == fill
