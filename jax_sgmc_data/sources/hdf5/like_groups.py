@@ -52,17 +52,15 @@ def propose_join(file_name: str, root: h5py.Group, group: str = "/") -> Proposal
         return None
     parent, names, others = found
     paths = [absolute(parent, name) for name in names]
-    shapes, left_out = _shapes(file_name, root.file, paths)
+    shapes, sparse, left_out = _shapes(file_name, root.file, paths)
     rows = _with_rows(shapes)
     per_group, sizes = [], {}
     for name, own in shapes.items():
         row_shapes = [shape[1:] for shape in own] if name in rows else own
-        if (
-            name not in rows
-            and len(set(own)) > 1
-            and rows
-            and not _is_along_rows(own, shapes, rows)
-        ):
+        cannot_repeat = name in sparse or (
+            len(set(own)) > 1 and not _is_along_rows(own, shapes, rows)
+        )
+        if rows and name not in rows and cannot_repeat:
             left_out[name] = f"has another number of rows than {rows[0]}"
         elif len({(len(shape), shape[1:]) for shape in row_shapes}) > 1:
             left_out[name] = "differs between groups in more than the first axis of a row"
@@ -100,7 +98,8 @@ def _find(file: h5py.File, parent: str, depth: int) -> tuple[str, list[str], lis
     for usual, _ in collections.Counter(contents.values()).most_common(1):
         like = [name for name, own in contents.items() if 2 * len(own & usual) > len(usual)]
         numbered = len({re.sub(r"[0-9]+", "0", name) for name in like}) == 1
-        if len(like) >= (2 if numbered else _MANY) and 2 * len(like) > len(children):
+        are_enough = len(like) >= (2 if numbered else _MANY) and 2 * len(like) > len(children)
+        if are_enough and not conventions.is_sparse(owner[like[0]]):  # Those are fields themselves.
             return parent, like, sorted(contents.keys() - like)
     if depth == _MOST_DEPTH or len(children) > _MOST_SIBLINGS:
         return None
@@ -120,10 +119,13 @@ def _pattern(folder: str, names: list[str], others: list[str]) -> str | list[str
 
 def _shapes(
     file_name: str, file: h5py.File, paths: list[str]
-) -> tuple[dict[str, _Shapes], dict[str, str]]:
-    """The shape in each group of the fields that all have, and why the others are left out."""
+) -> tuple[dict[str, _Shapes], set[str], dict[str, str]]:
+    """Each group's shape of the fields that all have, the sparse ones, and why others are out."""
     catalog = Catalog(file_name, file, paths[0], 0, per_group=["."])
-    entries = catalog.entries()
+    # Taken whole, even a scalar can be a field. But a sparse matrix can only be one by its rows.
+    by_rows = Catalog(file_name, file, paths[0], 0).entries()
+    sparse = {name: entry for name, entry in by_rows.items() if entry.sparse}
+    entries = catalog.entries() | sparse
     left_out = {name: entry.problem for name, entry in entries.items() if entry.problem}
     usable = {
         name: catalog.name(dataclasses.replace(entry, members=()))
@@ -136,15 +138,22 @@ def _shapes(
         for path in paths:
             group = open_object(file.id, path)
             for dataset, own in list(shapes.items()):
-                found = open_object(group, dataset)
-                if isinstance(found, h5d.DatasetID) and (shape := found.shape) is not None:
+                if (shape := _shape(open_object(group, dataset))) is not None:
                     own.append(seen.setdefault(shape, shape))  # Equal shapes share their memory.
                 else:
                     lacking[dataset] = f"is not in {path}"
                     del shapes[dataset]
             bar.update()
     left_out |= {name: lacking[dataset] for name, dataset in usable.items() if dataset in lacking}
-    return {name: shapes[x] for name, x in usable.items() if x in shapes}, left_out
+    return {name: shapes[x] for name, x in usable.items() if x in shapes}, set(sparse), left_out
+
+
+def _shape(found: Any) -> tuple[int, ...] | None:
+    """That of a dataset or a sparse matrix."""
+    if isinstance(found, h5g.GroupID):
+        layout = conventions.sparse_layout(h5py.Group(found))
+        return layout.shape if layout else None
+    return found.shape if isinstance(found, h5d.DatasetID) else None
 
 
 def _with_rows(shapes: dict[str, _Shapes]) -> list[str]:

@@ -1,6 +1,7 @@
 import h5py
 import numpy as np
 import pytest
+import scipy.sparse
 
 from tests.support import assert_same
 
@@ -97,3 +98,33 @@ def test_groups_that_belong_side_by_side(load, write):
 def test_groups_are_timed(load, episodes):
     found = load("bench a.h5 --seconds=0.01")
     assert all(trial["rows_per_second"] for trial in found.report["trials"])
+
+
+def write_sparse(group, name, dense, layout="csr"):
+    matrix = getattr(scipy.sparse, f"{layout}_matrix")(dense)
+    stored = group.create_group(name)
+    stored.update(data=matrix.data, indices=matrix.indices, indptr=matrix.indptr)
+    stored.attrs.update({"encoding-type": f"{layout}_matrix", "shape": matrix.shape})
+
+
+@BOTH
+def test_sparse_matrices_in_like_groups_are_fields(load, line):
+    with h5py.File("a.h5", "w") as file:
+        for rows in (2, 3):
+            group = file.create_group(f"plate_{rows}")
+            group["y"] = np.arange(rows)
+            write_sparse(group, "counts", rows * np.eye(rows, 4))
+            write_sparse(group, "by_columns", np.eye(rows, 4), "csc")
+            write_sparse(group, "design", np.eye(1, 2))
+    found = load(line.format("a.h5"))
+    assert_same(found.rows["counts"], np.vstack([2 * np.eye(2, 4), 3 * np.eye(3, 4)]))
+    assert found.rows["y"].tolist() == [0, 1, 0, 1, 2]
+    assert "stored by columns" in found.left_out["by_columns"]
+    assert found.left_out["design"] == "has another number of rows than counts"
+
+
+def test_numbered_sparse_matrices_are_not_like_groups(load):
+    with h5py.File("a.h5", "w") as file:
+        for number in range(5):
+            write_sparse(file, f"m{number}", (1 + number) * np.eye(3))
+    assert_same(load("inspect a.h5").rows["m4"], 5 * np.eye(3))
