@@ -9,6 +9,7 @@ from jax_sgmc_data.cli import text
 from jax_sgmc_data.cli.formats.arrays import add_chunk_sizes
 from jax_sgmc_data.cli.survey import Attributes, Field, Request, Survey, call
 from jax_sgmc_data.sources.choice import did_you_mean
+from jax_sgmc_data.sources.hdf5.agreement import spelled_alike
 from jax_sgmc_data.sources.xarray import xarray_table
 
 # Variables that do not lie along the rows are not repeated, and coordinates have to agree.
@@ -53,7 +54,9 @@ def survey_xarray(request: Request, **options: Any) -> Survey:
     opener, argument = "open_dataset", repr(request.paths[0])
     data = xarray.open_dataset(request.paths[0], **options)
     dim = _dimension(data, request)
+    unlike = {}
     if dim is not None and request.paths[1:]:
+        unlike = _other_units(xarray, data, request.paths, options)
         options |= {"concat_dim": dim, **_END_TO_END}
         opener, argument = "open_mfdataset", repr(request.paths)
         data.close()
@@ -64,6 +67,10 @@ def survey_xarray(request: Request, **options: Any) -> Survey:
             found.left_out[name] = "is not in --fields"
         elif dim not in variable.dims:
             found.left_out[name] = f"does not lie along {dim!r}" if dim else "is a scalar"
+        elif name in unlike and request.fields:
+            raise ValueError(f"{name} {unlike[name]}. Leave it out of --fields.")
+        elif name in unlike:
+            found.left_out[name] = unlike[name]
         elif not request.fields and (kind := unsupported(variable.dtype)):
             found.left_out[name] = f"holds {kind}; text comes as codes if it is in --fields"
     names = request.fields or [name for name in data.variables if name not in found.left_out]
@@ -85,6 +92,20 @@ def survey_xarray(request: Request, **options: Any) -> Survey:
     keywords = [f"{name}={value!r}" for name, value in options.items()]
     found.setup.append(f"dataset = {call(f'xarray.{opener}', argument, *keywords)}")
     found.source = call("jsd.from_xarray", "dataset", repr(dim), repr(names))
+    return found
+
+
+def _other_units(xarray: Any, first: Any, paths: list[str], options: Any) -> dict[str, str]:
+    """Why some variables cannot be joined. Times often count from the start of each file."""
+    units = {name: x.attrs["units"] for name, x in first.variables.items() if "units" in x.attrs}
+    found: dict[str, str] = {}
+    for path in paths[1:]:
+        with xarray.open_dataset(path, **options) as other:
+            for name in units.keys() & other.variables.keys():
+                own = other[name].attrs.get("units", units[name])
+                if spelled_alike(str(own)) != spelled_alike(str(units[name])):
+                    reason = f"has units={own!r} in {path}, but {units[name]!r} in {paths[0]}"
+                    found.setdefault(name, reason)
     return found
 
 

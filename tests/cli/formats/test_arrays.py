@@ -255,3 +255,14 @@ def test_what_cannot_be_read_points_elsewhere(cli):
     assert "from_zarr takes a URL" in cli.error("inspect memory://a.zarr")
     assert "are for Parquet, CSV" in cli.error("inspect frame.h5 --missing=drop", status=2)
     assert "convert writes HDF5" in cli.error("convert frame.h5 out.parquet")
+
+
+def test_times_that_count_from_the_start_of_each_file_are_not_joined(cli, load):
+    for year in (2020, 2021):
+        days = pd.date_range(f"{year}-01-01", periods=2)
+        data = xarray.Dataset({"t": ("time", [year, year + 0.5])}, {"time": days})
+        data.to_netcdf(f"{year}.nc", format="NETCDF3_CLASSIC")
+    found = load("inspect 2020.nc 2021.nc")
+    assert_same(found.rows, {"t": np.array([2020, 2020.5, 2021, 2021.5])})
+    assert "days since 2021-01-01" in found.left_out["time"]
+    assert "days since 2021-01-01" in cli.error("inspect 2020.nc 2021.nc --fields=time,t")
