@@ -138,6 +138,7 @@ def _compressed_rows(name: str, matrix: Any) -> tuple[np.ndarray, np.ndarray, np
         raise ValueError(f"{name} is a {type(matrix).__name__}. Convert it to a BCOO or a BCSR.")
     matrix = matrix.update_layout(n_batch=0, n_dense=0)
     indices, values = np.asarray(matrix.indices), np.asarray(matrix.data)
+    indices = np.where(indices < 0, indices + matrix.shape, indices)  # As its todense does.
     real = np.flatnonzero((indices < np.array(matrix.shape)).all(axis=1))  # JAX pads outside.
     real = real[np.argsort(indices[real, 0], kind="stable")]
     starts = np.searchsorted(indices[real, 0], np.arange(matrix.shape[0] + 1))

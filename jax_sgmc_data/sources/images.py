@@ -57,9 +57,7 @@ def list_images(folder_or_paths: Any) -> Listing:
     is_one = isinstance(folder_or_paths, str | os.PathLike)
     if is_one and os.path.isdir(folder := os.path.expanduser(folder_or_paths)):
         return _list_folder(os.path.abspath(folder))
-    if hasattr(
-        folder_or_paths, "__array__"
-    ):  # A column of paths, whose order pairs it with others.
+    if hasattr(folder_or_paths, "__array__"):  # A column, whose order pairs it with others.
         folder_or_paths = np.asarray(folder_or_paths).tolist()
     named = expand_paths(folder_or_paths, "from_images")
     paths = list(map(os.path.abspath, named))

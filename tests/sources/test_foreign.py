@@ -122,6 +122,11 @@ def test_any_sparse_matrix_gives_its_dense_rows(make_loader, name):
     assert_same(jsd.from_indexable(MATRICES[name]()).read([3, 2]), DENSE[[3, 2]])
 
 
+def test_negative_indices_of_a_bcoo_count_from_the_end():
+    matrix = sparse.BCOO((np.float32([1, 2]), np.int32([[-1, 0], [0, -1]])), shape=(2, 2))
+    assert jsd.from_arrays(matrix).read([0, 1]).tolist() == [[0, 2], [1, 0]]
+
+
 @pytest.mark.parametrize("dense", [DENSE > 0, DENSE * 0])
 def test_a_sparse_matrix_may_be_boolean_or_empty(make_loader, dense):
     batches, info = draw(make_loader(scipy.sparse.csr_array(dense), 2), 2)
