@@ -1,12 +1,28 @@
-"""Writes the recipe for tables of text, which the user's own reader has to parse."""
+"""Writes the recipe for tables of text, which the user's own reader has to parse.
 
+The options of `read_csv` come from a look at the start of each file. Numbers further down that
+pandas takes for text are caught later, by `from_table`.
+"""
+
+import collections
+import csv
+import io
+import os
 import re
+import warnings
+from typing import Any
 
 from jax_sgmc_data.cli.formats.parquet import matrix_note
 from jax_sgmc_data.cli.survey import Request, Survey, call
 
 _NAME = re.compile(r"\.(?P<kind>csv|tsv)(?P<compression>\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
-_MOST_HEADER_BYTES = 2**16
+_SAMPLE_BYTES = 2**16
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
+# Three digits after a comma could as well be thousands.
+_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d\d?|\d{4,}))")
+_TOTAL = re.compile(rb"^\W*((grand )?totals?|sum)\W*[,;\t|].*\s*\Z", re.IGNORECASE | re.MULTILINE)
+# With NumPy's types, one empty cell would turn a column of integers into floats.
+_ALWAYS = {"skipinitialspace": True, "dtype_backend": "numpy_nullable"}
 
 
 def is_delimited(path: str) -> bool:
@@ -15,20 +31,32 @@ def is_delimited(path: str) -> bool:
 
 def survey_csv(request: Request) -> Survey:
     """A survey with code but no table, which only `inspect` has a use for."""
-    first, separator = request.paths[0], _separator(request.paths[0])
-    options = f", sep={separator!r}" * (separator != ",")
-    reading = f"pd.read_csv({first!r}{options})"
+    first, options = request.paths[0], _options(request.paths[0])
     if not request.describing:
+        reading = f"pd.read_csv({', '.join([repr(first), *_keywords(options)])})"
         raise ValueError(
             f"{first} is a table of text, which this library does not parse. Load it with "
             f"jsd.from_table({reading}), as inspect shows, or save it with "
             f"{reading}.to_parquet('data.parquet') and name that file here."
         )
+    for path in request.paths[1:]:
+        if (own := _options(path)) != options:
+            raise ValueError(
+                f"read_csv needs the options {own} for {path}, but {options} for {first}. Inspect "
+                "them one by one, and join the frames with pd.concat."
+            )
     if request.paths[1:]:
-        each = f"[pd.read_csv(path{options}) for path in paths]"
-        setup = [f"paths = {request.paths!r}", f"frame = pd.concat({each}, ignore_index=True)"]
+        setup = [
+            f"paths = {request.paths!r}",
+            f"options = {call('dict', *_keywords(options | _ALWAYS))}",
+            "frames = [pd.read_csv(path, **options).rename(columns=str.strip) for path in paths]",
+            "frame = pd.concat(frames, ignore_index=True).dropna(how='all')",
+        ]
     else:
-        setup = [f"frame = {reading}"]
+        setup = [
+            f"frame = {call('pd.read_csv', repr(first), *_keywords(options | _ALWAYS))}",
+            "frame = frame.rename(columns=str.strip).dropna(how='all')",
+        ]
     if not request.fields:
         setup.append("frame = frame.dropna(axis='columns', how='all')")
     missing = request.missing or "mask"
@@ -38,23 +66,88 @@ def survey_csv(request: Request) -> Survey:
     found.is_unread = True
     found.notes = [
         "This library does not parse text, so pandas reads the file, and from_table takes the "
-        "result. Check frame.dtypes: read_csv may need header=, decimal= or na_values=.",
+        "result. Rows without any value are left out. Check frame.dtypes: read_csv may need "
+        "encoding=, thousands= or na_values=.",
         "A column of text that is named in the fields comes as int32 codes, whose labels are in "
         "data.categories. missing='mask' puts another value of the column in place of an empty "
         "cell, so count a value only where its field '<name>_mask' is true. missing='drop' leaves "
         "out such rows instead.",
         matrix_note(["a", "b", "c"]),
     ]
+    if skipped := options.get("skiprows"):
+        found.notes.insert(0, f"The first {skipped} line(s) are taken for a title, and skipped.")
     return found
 
 
-def _separator(path: str) -> str:
-    """The commonest in the first line. Spreadsheets write semicolons in many countries."""
+def _keywords(options: dict[str, Any]) -> list[str]:
+    return [f"{name}={value!r}" for name, value in options.items()]
+
+
+def _options(path: str) -> dict[str, Any]:
+    """What `read_csv` has to be told about a file. It warns of what only the user can decide."""
     name = _NAME.search(path)
     assert name
-    usual = "\t" if name["kind"].lower() == "tsv" else ","
+    separator = "\t" if name["kind"].lower() == "tsv" else ","
     if name["compression"]:
-        return usual
+        return {"sep": separator} if separator != "," else {}
     with open(path, "rb") as stream:
-        header = re.sub(rb'"[^"]*"', b"", stream.readline(_MOST_HEADER_BYTES))
-    return max(f"{usual};\t,|", key=lambda each: header.count(each.encode()))
+        start = stream.read(_SAMPLE_BYTES) + stream.readline()
+        stream.seek(max(0, os.path.getsize(path) - _SAMPLE_BYTES))
+        end = stream.read()
+    text = start.decode("utf-8-sig", errors="replace")
+    # Commas come last: if another sign splits the rows as evenly, they are part of numbers.
+    counts = {each: _alike_rows(_cells(text, each)) for each in ";\t|,"}
+    separator = max(counts, key=counts.__getitem__) if any(counts.values()) else separator
+    rows = _cells(text, separator)
+    filled = [sum(map(bool, row)) for row in rows]
+    most = max(filled, default=0)
+    title = next((i for i, count in enumerate(filled) if 2 * count >= most), 0)
+    header, *body = [row for row in rows[title:] if any(row)] or [[]]
+    if not body and len(start) < _SAMPLE_BYTES:
+        raise ValueError(f"{path} has no rows of data. Export it again.")
+    options: dict[str, Any] = {"sep": separator} if separator != "," else {}
+    if any(filled[:title]):
+        options["skiprows"] = title
+    if separator != "," and any(_DECIMAL_COMMA.fullmatch(cell) for row in body for cell in row):
+        options["decimal"] = ","
+    # For rows that are longer than the header, pandas makes an index of the first column.
+    if body and len(body[0]) > len(header):
+        if any(any(row[len(header) :]) for row in body):
+            warnings.warn(
+                f"the rows of {path} have more cells than {header!r:.200}, so pandas takes the "
+                "first for a row's name. If it is not, give read_csv sep=, decimal= or names=.",
+                stacklevel=1,
+            )
+        else:  # They end in a separator.
+            options["index_col"] = False
+    counts_up = [cell for cell in header if cell] == list(map(str, range(filled[title])))
+    if any(map(_NUMBER.fullmatch, header)) and not counts_up:  # pandas names columns 0, 1, 2.
+        warnings.warn(
+            f"the code takes {header!r:.200} in {path} for the names of the columns. If that is "
+            "a row of data, give read_csv the names with names=.",
+            stacklevel=1,
+        )
+    if total := _TOTAL.search(end):
+        warnings.warn(
+            f"the last line of {path} starts with {total[1].decode()!r}. If that is no row of "
+            "data, give read_csv skipfooter=1 and engine='python'.",
+            stacklevel=1,
+        )
+    return options
+
+
+def _cells(text: str, separator: str) -> list[list[str]]:
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    try:
+        return [[cell.strip() for cell in row] for row in rows]
+    except csv.Error:  # With the wrong separator, a whole line can be too long for one cell.
+        return []
+
+
+def _alike_rows(rows: list[list[str]]) -> int:
+    """How many rows are split into the usual number of cells, or one more.
+
+    A header is a cell short if the rows end in a separator, or start with their names.
+    """
+    widths = collections.Counter(len(row) for row in rows if len(row) > 1)
+    return max((widths[n] + widths[n + 1] for n in widths), default=0)

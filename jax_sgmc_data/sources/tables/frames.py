@@ -1,7 +1,10 @@
 """A data frame or an Arrow stream, converted to NumPy arrays in memory."""
 
 import os
+import re
 import sys
+import unicodedata
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +21,9 @@ from jax_sgmc_data.sources.tables.layout import Layout
 from jax_sgmc_data.sources.tables.schema import Leaf, leaves_of, unloadable
 
 _PIECE_ROWS = 2**14
+# A number as people write one, such as 1.234,5 or (12) or 3 %, and one that any reader parses.
+_WRITTEN_NUMBER = re.compile(r"[-+\u2212($\u20ac\xa3\s.]*\d[\d.,'\s]*([eE][-+]?\d+)?[-)%\u20ac\s]*")
+_PLAIN_NUMBER = re.compile(r"[-+]?[0-9]+\.?[0-9]*([eE][-+]?[0-9]+)?")
 
 
 def frame_table(table: Any, fields: Any, missing: str) -> Columns:
@@ -26,6 +32,13 @@ def frame_table(table: Any, fields: Any, missing: str) -> Columns:
     rows = layout.empty(layout.starts[-1])
     if layout.catalog.groups:
         layout.decode(0, rows)
+    for leaf, labels in layout.labels.items():
+        if not leaf.stored_as.startswith("dictionary") and (doubt := _misread(labels)):
+            warnings.warn(
+                f"{layout.catalog.label(leaf)} holds text, so it comes as codes, but {doubt} If "
+                "those are the labels that you mean, make the column a categorical.",
+                stacklevel=3,
+            )
 
     def column(path: Any, array: np.ndarray) -> ArrayColumn:
         made = ArrayColumn(field_name(path), array)
@@ -33,6 +46,27 @@ def frame_table(table: Any, fields: Any, missing: str) -> Columns:
         return made
 
     return Columns(jax.tree.map_with_path(column, rows), layout.fingerprint)
+
+
+def _misread(labels: Sequence[str]) -> str | None:
+    """A sign that labels are an accident. One odd cell makes `read_csv` keep a column as text."""
+    numbers = [label for label in labels if _WRITTEN_NUMBER.fullmatch(label)]
+    if numbers and 2 * len(numbers) >= len(labels):
+        odd = [label for label in labels if not _PLAIN_NUMBER.fullmatch(label)]
+        cause = f"These values are not plain ones: {odd[:3]}. " * bool(odd)
+        return (
+            f"it looks like numbers. {cause}Convert it to numbers. For a file of text, read_csv "
+            "has decimal=, thousands=, na_values=, skiprows= and skipfooter=."
+        )
+    spellings: dict[str, str] = {}
+    for label in labels:
+        other = spellings.setdefault(unicodedata.normalize("NFC", label.strip()), label)
+        if other != label:
+            return (
+                f"{other!a} and {label!a} get a code each, though they look the same. Spell them "
+                "alike, as with .str.strip().str.normalize('NFC')."
+            )
+    return None
 
 
 class _FrameCatalog(Catalog):

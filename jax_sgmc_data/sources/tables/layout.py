@@ -63,6 +63,7 @@ class Layout:
     Attributes:
         spec: One row.
         starts: The first row of each group, and then the number of rows, without dropped ones.
+        labels: Those of each leaf of text.
         categories: As for a `Table`.
         fingerprint: As for a `Table`. Dropped rows make it that of a `select` of the others.
     """
@@ -84,11 +85,12 @@ class Layout:
             for leaf in self._leaves:
                 if (catalog.counts(leaf).nulls > 0).any():
                     catalog.check_present(leaf)
-        labels = catalog.labels([leaf for leaf in self._leaves if leaf.kind is Kind.TEXT])
-        for path, names in labels.items():
-            self._columns[path].codes = {name: code for code, name in enumerate(names)}
+        texts = [leaf for leaf in self._leaves if leaf.kind is Kind.TEXT]
+        self.labels = dict(zip(texts, catalog.labels(texts).values(), strict=True))
+        for leaf, names in self.labels.items():
+            self._columns[leaf.path].codes = {name: code for code, name in enumerate(names)}
         self.categories = {
-            field_path(path): labels[field.columns[0].leaf.path]
+            field_path(path): self.labels[field.columns[0].leaf]
             for path, field in jax.tree.leaves_with_path(tree)
             if field.columns[0].codes is not None and not field.is_mask
         }

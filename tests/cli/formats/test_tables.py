@@ -187,3 +187,50 @@ def test_text_takes_flags_and_several_files_but_is_never_parsed(cli, load):
     assert_same(found.rows["age"], FRAME.dropna().age.to_numpy())
     for line in ("bench part2.csv", "convert part2.csv out.h5"):
         assert "jsd.from_table(pd.read_csv('part2.csv'))" in cli.error(line)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,dose,site\r\n20000001,0.5,b\r\n2,1.25,a\r\n",
+        "\ufeffid, dose , site\n20000001, 0.5, b\n2, 1.25, a",
+        "id;dose;site\n20000001;0,5;b\n2;1,25;a\n",
+        "sep=;\nid;dose;site\n20000001;0.5;b\n2;1.25;a\n",
+        "Trial 4,,\n,,\nid,dose,site\n20000001,0.5,b\n,,\n2,1.25,a\n,,\n",
+        "id,dose,site\n20000001,0.5,b,\n2,1.25,a,\n",
+    ],
+)
+@pytest.mark.parametrize("copies", [1, 2])
+def test_text_as_people_save_it_gives_the_same_rows(load, content, copies):
+    for copy in range(copies):
+        pathlib.Path(f"{copy}.csv").write_bytes(content.encode())
+    found = load("inspect *.csv")
+    assert_same(found.rows["id"], np.array([20000001, 2] * copies))
+    assert_same(found.rows["dose"], np.array([0.5, 1.25] * copies))
+    assert found.decoded("site") == ["b", "a"] * copies
+
+
+def test_semicolons_win_over_the_commas_of_names_and_numbers(load):
+    pathlib.Path("a.csv").write_text("dose (mg, daily);age\n1,5;2\n3,5;4\n")
+    assert load("inspect a.csv").rows["dose (mg, daily)"].tolist() == [1.5, 3.5]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("1,0.5\n2,1.5\n", "takes ['1', '0.5'] in a.csv for the names"),
+        ("site,n\na,1\nb,2\nTotal,3\n", "starts with 'Total'"),
+        ("dose\n0,5\n1,5\n", "more cells than ['dose']"),
+    ],
+)
+def test_a_doubtful_line_of_text_gives_a_warning(cli, content, message):
+    pathlib.Path("a.csv").write_text(content)
+    assert message in cli("inspect a.csv")[2]
+
+
+def test_text_that_one_recipe_cannot_read_is_refused(cli):
+    for name, content in {"a": "x,y\n1,2\n", "b": "x;y\n1;2\n", "c": "x,y\n", "d": ""}.items():
+        pathlib.Path(f"{name}.csv").write_text(content)
+    assert "{'sep': ';'} for b.csv" in cli.error("inspect a.csv b.csv")
+    assert "has no rows" in cli.error("inspect c.csv")
+    assert "has no rows" in cli.error("inspect d.csv")

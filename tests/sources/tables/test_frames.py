@@ -134,3 +134,19 @@ def test_a_long_query_is_read_to_its_end():
 def test_what_is_no_table_is_refused_with_the_way_to_load_it(table, message):
     with pytest.raises(TypeError, match=message):
         jsd.from_table(table)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (["0.5", "?", "2"], r"looks like numbers.*\['\?'\]"),
+        (["1,250.5", "3"], r"looks like numbers.*\['1,250.5'\]"),
+        (["Bern", "Bern ", "Oslo"], "'Bern' and 'Bern ' get a code each"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_labels_that_look_like_an_accident_give_a_warning(values, message):
+    frame = pd.DataFrame({"x": values})
+    with pytest.warns(UserWarning, match=f"column 'x'.*{message}"):
+        jsd.from_table(frame, ["x"])
+    assert jsd.from_table(frame.astype("category"), ["x"]).categories == {"x": sorted(values)}
