@@ -1,6 +1,5 @@
 """The columns that the entries of a catalogue become."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,7 +35,7 @@ class Field(Member):
         self._reverse = entry.reverse
         self._orders: dict[int, np.ndarray] = {}
         self._numbers: np.ndarray | None = None
-        self._watched: tuple[np.generic, str] | None = None
+        self._watch: netcdf.Watch | None = None
         row = [size for axis, size in enumerate(entry.shape) if axis != entry.axis]
         self.spec = jax.ShapeDtypeStruct(row[::-1] if entry.reverse else row, native(entry.dtype))
 
@@ -53,7 +52,7 @@ class Field(Member):
 
     def watch_for(self, value: np.generic, message: str) -> None:
         """Warns when `value` is first read."""
-        self._watched = value, message
+        self._watch = netcdf.Watch(value, message)
 
     def extract(self, rows: np.ndarray) -> np.ndarray:
         for member in self._members:
@@ -61,9 +60,8 @@ class Field(Member):
         if rows.dtype.names:
             parts, rows = rows, np.empty(rows.shape, self.spec.dtype)
             rows.real, rows.imag = parts["real"], parts["imag"]
-        if (watched := self._watched) and (rows == watched[0]).any():
-            self._watched = None
-            warnings.warn(watched[1], stacklevel=1)
+        if self._watch:
+            self._watch(rows)
         for axis, order in self._orders.items():
             rows = rows.take(order, axis + 1)
         if self._numbers is not None and rows.size:
