@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 # Decoding this many times what is used calls for another order.
 _WASTEFUL = 4
+_SHARE_OF_SMALL_TABLES = 8
 MOST_THREADS = 32
 
 _lent: contextvars.ContextVar["ChunkCache"] = contextvars.ContextVar("chunk_cache")
@@ -54,8 +55,8 @@ class ChunkCache:
         )
         self._decoding: dict[Hashable, Future[Any]] = {}
         self._decoded = self._used = self._reads = 0
-        self._tables: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        self._seen = 0
+        self._tables: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
+        self._seen = self._small = 0
 
     @staticmethod
     def current() -> "ChunkCache":
@@ -77,27 +78,36 @@ class ChunkCache:
             on_waste, self._on_waste = self._on_waste, None
             on_waste(self._decoded / self._used)
 
-    def holds_everything(self, table: object, size: int) -> bool:
-        """Whether all chunks fit, among them those of a `table` that takes `size` bytes."""
+    def has_room_for_all_of(self, table: object, size: int) -> bool:
+        """Whether a `table` of `size` bytes may be kept whole.
+
+        It may if all chunks fit. So may a few small tables, such as the labels beside images, whose
+        tiny chunks would cost Python as much as the large ones do.
+        """
         with self._lock:
             # A user's own source can hide tables, which show only when they are read.
             if table not in self._tables:
-                self._tables[table] = size
                 self._seen += size
-        return self._total > 0 and self.total <= self.limit
+                is_small = self._small + size <= self.limit // _SHARE_OF_SMALL_TABLES
+                self._small += size * is_small
+                self._tables[table] = is_small
+            is_small = self._tables[table] and self._small <= self.limit // _SHARE_OF_SMALL_TABLES
+        return self._total > 0 and (is_small or self.total <= self.limit)
 
     @property
     def total(self) -> int:
         """The size of all the chunks that it is known to be asked for."""
         return max(self._total, self._seen)
 
-    def get(self, key: Hashable) -> Any:
-        """The value under `key`, or None."""
+    def get_each(self, keys: Iterable[Hashable]) -> list[Any]:
+        """The value under each key, or None."""
+        values = []
         with self._lock:
-            if key not in self._entries:
-                return None
-            self._entries.move_to_end(key)
-            return self._entries[key][0]
+            for key in keys:
+                if entry := self._entries.get(key):
+                    self._entries.move_to_end(key)
+                values.append(entry and entry[0])
+        return values
 
     def fetch(self, key: Hashable, make: Callable[[], T], size: int) -> T:
         """The value under `key`, or else `make()`, which is kept if it has a `size`.

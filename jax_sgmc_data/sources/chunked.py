@@ -67,6 +67,7 @@ class Chunked(Table):
                 )
         self.chunk_rows = int(sizes.max(initial=0)) or None
         self._row_bytes = row_bytes(spec)
+        self._fields, self._structure = jax.tree.flatten(spec)
         self._even = bool((sizes[:-1] == self.chunk_rows).all())
         self.decoded_bytes = len(self) * self._row_bytes
 
@@ -82,7 +83,7 @@ class Chunked(Table):
 
         A format whose chunks can be huge overrides this, to decode a piece at a time.
         """
-        return jax.tree.map(lambda field: field[rows], self._decoded(chunk))
+        return jax.tree.unflatten(self._structure, [field[rows] for field in self._decoded(chunk)])
 
     def threads_for(self, size: int) -> int:
         """How many threads should decode `size` bytes. Storage that mostly waits can use more."""
@@ -99,11 +100,11 @@ class Chunked(Table):
         cache = ChunkCache.current()
         # Each thread holds one more chunk while it copies that into the whole array.
         in_transit = (self.chunk_rows or 0) * self._row_bytes * usable_cores()
-        fits = cache.holds_everything(self, self.decoded_bytes) and in_transit <= cache.limit // 4
-        read = self._read_whole if fits else self._read_by_chunk
+        fits = cache.has_room_for_all_of(self, self.decoded_bytes)
+        read = self._read_whole if fits and in_transit <= cache.limit // 4 else self._read_by_chunk
         fields = read(cache, indices) if len(indices) else self._empty(0)
         cache.count(used=len(indices) * self._row_bytes)
-        return jax.tree.unflatten(jax.tree.structure(self.spec), fields)
+        return jax.tree.unflatten(self._structure, fields)
 
     def _read_whole(self, cache: ChunkCache, indices: np.ndarray) -> list[np.ndarray]:
         """With every chunk in its place in one array, a read is a single gather."""
@@ -115,7 +116,7 @@ class Chunked(Table):
 
         def fill(chunk: int) -> None:
             if not filled[chunk]:  # Another thread may have been faster.
-                for field, rows in zip(fields, jax.tree.leaves(self._decoded(chunk)), strict=True):
+                for field, rows in zip(fields, self._decoded(chunk), strict=True):
                     field[self.starts[chunk] : self.starts[chunk + 1]] = rows
                 filled[chunk] = True
 
@@ -135,18 +136,19 @@ class Chunked(Table):
         within = (indices - self.starts[chunks])[by_chunk]
         fields = self._empty(len(indices))
 
-        def gather(decoded: PyTree, part: slice) -> None:
-            for field, rows in zip(fields, jax.tree.leaves(decoded), strict=True):
+        def gather(decoded: list[np.ndarray], part: slice) -> None:
+            for field, rows in zip(fields, decoded, strict=True):
                 # The row numbers are valid, so "clip" only spares NumPy a second buffer.
                 rows.take(within[part], 0, field[part], "clip")
 
         missing = []
-        for chunk, part in groups:
-            if (decoded := cache.get((self, chunk))) is None:
-                missing.append((chunk, part))
+        cached = cache.get_each([(self, chunk) for chunk, _ in groups])
+        for group, decoded in zip(groups, cached, strict=True):
+            if decoded is None:
+                missing.append(group)
             else:
-                gather(decoded, part)
-        del decoded  # It may have to make room now.
+                gather(decoded, group[1])
+        del cached, decoded  # They may have to make room now.
 
         # If not all fit, those of the latest rows stay, as the likeliest to be needed again.
         missing.sort(key=lambda group: by_chunk[group[1].stop - 1])
@@ -163,14 +165,15 @@ class Chunked(Table):
             for field, rows in zip(fields, found, strict=True):
                 field[part] = rows
 
-        self.side_by_side(load, range(len(missing)), sum(sizes))
-        cache.count(decoded=sum(sizes) - _ENTRY_BYTES * len(sizes))
+        if missing:
+            self.side_by_side(load, range(len(missing)), sum(sizes))
+            cache.count(decoded=sum(sizes) - _ENTRY_BYTES * len(sizes))
         as_asked = np.empty_like(by_chunk)
         as_asked[by_chunk] = np.arange(len(by_chunk))
         return [take_rows(field, as_asked) for field in fields]
 
-    def _decoded(self, chunk: int) -> PyTree:
-        """`decode`, checked, since a gather from a short chunk would give wrong rows silently."""
+    def _decoded(self, chunk: int) -> list[np.ndarray]:
+        """The fields of `decode`, checked, since a short chunk would give wrong rows silently."""
         start, stop = int(self.starts[chunk]), int(self.starts[chunk + 1])
         try:
             rows = self.decode(chunk)
@@ -178,14 +181,13 @@ class Chunked(Table):
             error.add_note(f"in {self.name}, decoding rows {start} to {stop - 1}")
             raise
         fields, structure = jax.tree.flatten(rows)
-        specs, expected = jax.tree.flatten(self.spec)
         found = structure, [(x.shape, x.dtype) for x in fields]
-        if found != (expected, [((stop - start, *x.shape), x.dtype) for x in specs]):
+        if found != (self._structure, [((stop - start, *x.shape), x.dtype) for x in self._fields]):
             raise ValueError(
                 f"{self.name}: chunk {chunk} holds {describe(rows)}, but should hold "
                 f"{describe(stacked_spec(self.spec, stop - start))}."
             )
-        return rows
+        return fields
 
     def _chunks_of(self, indices: np.ndarray) -> np.ndarray:
         if self._even:
@@ -196,4 +198,4 @@ class Chunked(Table):
         return int(self.starts[chunk + 1] - self.starts[chunk]) * self._row_bytes
 
     def _empty(self, count: int) -> list[np.ndarray]:
-        return [np.empty((count, *x.shape), x.dtype) for x in jax.tree.leaves(self.spec)]
+        return [np.empty((count, *x.shape), x.dtype) for x in self._fields]

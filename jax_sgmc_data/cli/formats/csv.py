@@ -65,9 +65,9 @@ def survey_csv(request: Request) -> Survey:
     found.source = call("jsd.from_table", "frame", names, f"missing={missing!r}")
     found.is_unread = True
     found.notes = [
-        "This library does not parse text, so pandas reads the file, and from_table takes the "
-        "result. Rows without any value are left out. Check frame.dtypes: read_csv may need "
-        "encoding=, thousands= or na_values=.",
+        "This library does not parse text, so pandas reads the file (pip install pandas), and "
+        "from_table takes the result. Rows without any value are left out. Check frame.dtypes: "
+        "read_csv may need encoding=, thousands= or na_values=.",
         "A column of text that is named in the fields comes as int32 codes, whose labels are in "
         "data.categories. missing='mask' puts another value of the column in place of an empty "
         "cell, so count a value only where its field '<name>_mask' is true. missing='drop' leaves "

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from jax_sgmc_data.sources.codes import as_labels
 from jax_sgmc_data.sources.hdf5 import conventions, netcdf
 from jax_sgmc_data.sources.hdf5.catalog import Entry
 from jax_sgmc_data.sources.hdf5.conventions import text
@@ -72,7 +73,7 @@ def codes(entry: Entry) -> Codes | None:
         labels, ordered = stored[()], stored.attrs.get("ordered")
     else:
         return None
-    return Codes(dict(enumerate(_plain(labels))), bool(ordered))
+    return Codes(dict(enumerate(as_labels(labels))), bool(ordered))
 
 
 def encoding(entry: Entry) -> dict[str, Any]:
@@ -118,7 +119,7 @@ def names(entry: Entry, axis: int) -> Names | None:
     scale = None if entry.sparse else _scale(entry.dataset, axis)
     if scale is None or conventions.is_bookkeeping("", scale) or scale.ndim != 1:
         return None
-    return Names(_plain(scale[()]), binding=False)
+    return Names(tuple(as_labels(scale[()])), binding=False)
 
 
 def _annotated_names(entry: Entry, axis: int) -> Names | None:
@@ -126,7 +127,7 @@ def _annotated_names(entry: Entry, axis: int) -> Names | None:
     node = entry.dataset.parent if entry.sparse else entry.dataset
     if entry.sparse and "barcodes" in node:
         found = node.get("features/id", node.get("genes"))
-        return None if found is None else Names(_plain(found[()]))
+        return None if found is None else Names(tuple(as_labels(found[()])))
     owner = node.parent
     if posixpath.basename(owner.name) == "layers":
         owner = owner.parent
@@ -135,7 +136,7 @@ def _annotated_names(entry: Entry, axis: int) -> Names | None:
     frame = owner.get("var" if axis else "obs")
     if len(entry.shape) != 2 or not isinstance(frame, h5py.Group) or "_index" not in frame.attrs:
         return None
-    return Names(_plain(_array(frame[text(frame, "_index")])))
+    return Names(tuple(as_labels(_array(frame[text(frame, "_index")]))))
 
 
 def _pandas_names(entry: Entry, axis: int) -> Names | None:
@@ -150,13 +151,13 @@ def _pandas_names(entry: Entry, axis: int) -> Names | None:
     items = posixpath.basename(dataset.name).removesuffix("_values") + "_items"
     if items in frame:
         stored = frame[items][()]
-        return Names((stored[0].tobytes(),) if stored.dtype == object else _plain(stored))
+        return Names((stored[0].tobytes(),) if stored.dtype == object else tuple(as_labels(stored)))
     levels = [
         frame[f"{items}_level{i}"][()][frame[f"{items}_label{i}"][()]]
         for i in range(frame.attrs.get(f"{items}_nlevels", 0))
         if frame[f"{items}_level{i}"].dtype != object
     ]
-    return Names(tuple(zip(*map(_plain, levels), strict=True))) if levels else None
+    return Names(tuple(zip(*map(as_labels, levels), strict=True))) if levels else None
 
 
 def _scale(dataset: h5py.Dataset, axis: int) -> Any:
@@ -173,10 +174,6 @@ def _array(node: Any) -> np.ndarray:
     if conventions.is_categorical(node):
         return _array(node["categories"])[node["codes"][()]]
     return (node["values"] if isinstance(node, h5py.Group) else node)[()]
-
-
-def _plain(values: np.ndarray) -> tuple[Any, ...]:
-    return tuple(x.decode(errors="replace") if isinstance(x, bytes) else x for x in values.tolist())
 
 
 class _LiteralUnpickler(pickle.Unpickler):
