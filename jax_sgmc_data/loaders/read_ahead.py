@@ -23,6 +23,8 @@ from jax_sgmc_data.workers.threads import Threads, fulfil
 # A read that takes this long gets no longer, unless the last doubling made each row cheaper.
 _SLOW_SECONDS = 0.1
 _READS_DRAWN_TOGETHER = 32
+# A loop starves if reading takes this many times as long as its own work, over about ten reads.
+_STARVING_RATIO, _DECAY = 3, 0.9
 
 
 class Pace(NamedTuple):
@@ -115,6 +117,8 @@ class ReadAhead:
         self._pace = pace
         self._blocks: collections.deque[tuple[Any, bytes]] = collections.deque()
         self._planned: collections.deque[tuple[_Read, Future[Any]]] = collections.deque()
+        self._hunger = 0.0
+        self._last_served: tuple[float, float] | None = None  # When, and how long its read took.
         self._start(chains)
 
     @property
@@ -149,6 +153,10 @@ class ReadAhead:
 
     def _advance(self) -> None:
         """Gets the blocks of the next read."""
+        if self._last_served:
+            served, reading = self._last_served
+            working = time.perf_counter() - served
+            self._hunger = _DECAY * self._hunger + reading - _STARVING_RATIO * working
         if self._planned:
             read, result = self._planned.popleft()
             self._plan_ahead()
@@ -159,6 +167,7 @@ class ReadAhead:
         if not isinstance(blocks, Failure):
             self._blocks.extend(blocks)
             self._plan_ahead()
+            self._last_served = time.perf_counter(), self._seconds[read.size]
             return
         self.cancel()
         if read.size == 1:
@@ -166,6 +175,10 @@ class ReadAhead:
         self._start(read.draws.starts[read.blocks.start])  # The fault may lie in a later block.
 
     def _plan_ahead(self) -> None:
+        # Gathering from chunks is many short NumPy calls, each of which hands the GIL over. For a
+        # starving loop that costs more than one thread can save, so the loop reads for itself.
+        if self._hunger > 0 and self._pace.decodes and self._threads.count == 1:
+            return
         while len(self._planned) < self._pace.reads_ahead:
             read = self._plan()
             self._planned.append((read, self._threads.submit(functools.partial(self._run, read))))

@@ -44,12 +44,14 @@ def permute(key: Pair, position: Word, size: Word | int, rounds: int | None = No
     width = word(1) << width_bits
     full_lines, last_width = size >> width_bits, size & (width - 1)
 
+    is_rectangle = xp is np and not np.any(last_width)  # NumPy can then skip the slowest calls.
+
     def one_round(number: Word | int, cell: Pair) -> Pair:
         line, column = cell
         number = xp.full((1,) * line.ndim, 2 * number, np.uint32)
-        length = full_lines + word(column < last_width)
+        length = full_lines if is_rectangle else full_lines + word(column < last_width)
         line = rotate(line, (round_function(key, number, column) * length) >> 16, length)
-        length = xp.where(line < full_lines, width, last_width)
+        length = width if is_rectangle else xp.where(line < full_lines, width, last_width)
         column = rotate(column, (round_function(key, number + 1, line) * length) >> 16, length)
         return line, column
 

@@ -77,18 +77,21 @@ def matrix_width(names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> int
 
 def exactly(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A column in a matrix's type. Floats may round, but an integer, such as an id, may not."""
+    if not (values.dtype.kind in "iu" and jnp.issubdtype(dtype, jnp.inexact) and values.size):
+        return narrow(name, values, dtype)
+    limits = jnp.finfo(dtype)
+    safe = min(2 ** (limits.nmant + 1), float(limits.max))
+    if -safe <= int(values.min()) and int(values.max()) <= safe:
+        return values.astype(dtype)
     result = narrow(name, values, dtype)
-    if values.dtype.kind in "iu" and jnp.issubdtype(dtype, jnp.inexact) and values.size:
-        safe = 2 ** (jnp.finfo(dtype).nmant + 1)
-        if int(values.min()) < -safe or int(values.max()) > safe:
-            with np.errstate(invalid="ignore"):
-                changed = result.real.astype(values.dtype) != values
-            changed |= result.real.astype(np.float64) >= float(np.iinfo(values.dtype).max + 1)
-            if changed.any():
-                raise ValueError(
-                    f"{name} holds {values[changed][0]}, which {dtype} cannot hold exactly. Make "
-                    "it a field of its own, or give the matrix a wider dtype=."
-                )
+    with np.errstate(invalid="ignore"):
+        changed = result.real.astype(values.dtype) != values
+    changed |= result.real.astype(np.float64) >= float(np.iinfo(values.dtype).max + 1)
+    if changed.any():
+        raise ValueError(
+            f"{name} holds {values[changed][0]}, which {dtype} cannot hold exactly. Make it a "
+            "field of its own, or give the matrix a wider dtype=."
+        )
     return result
 
 
