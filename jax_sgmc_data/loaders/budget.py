@@ -76,14 +76,17 @@ class Budget:
         """The memory for working out rows ahead of their blocks."""
         return min(READ_BYTES, self.total // 8)
 
-    def block_length(self, chains: int, wanted_bytes: int = READ_BYTES) -> int:
-        """The batches in a block of each of `chains` chains."""
+    def block_length(
+        self, chains: int, wanted_bytes: int = READ_BYTES, is_all: bool = False
+    ) -> int:
+        """The batches in a block of each of `chains` chains. More may run, unless `is_all`."""
         share = self._read_limit // chains
+        if self.decodes or not is_all:  # Chunks make better use of any room that is spare.
+            share = min(share, self._room)
         wanted_bytes = wanted_bytes * min(chains, _CHAINS_WITH_FULL_BLOCKS) // chains
         bounds = {
             f"a block aims at {wanted_bytes} bytes": wanted_bytes // self.batch_bytes,
-            f"all blocks must fit in {self.total} bytes": min(share, self._room)
-            // self.batch_bytes,
+            f"all blocks must fit in {self.total} bytes": share // self.batch_bytes,
             "longer blocks gain nothing": _LONGEST_BLOCK,
         }
         if self.cached_batches:

@@ -183,7 +183,7 @@ class HostStore(Store):
     def longest_block(self, plan: Plan, state: State | None, steps: int, lanes: int = 1) -> int:
         budget = self.budget(plan)
         if state and budget.memory_limit and not budget.cached_batches:
-            # Only the state's block is known to be sized for all the chains.
+            # A `jit` can hide a `vmap`, so only the state's block is sure to suit all the chains.
             cache = self._usable(plan, state.cache)
             return even_block(steps, cache.length if cache else 1)
         wanted = _CPU_LOOP_BYTES if _has_cheap_callbacks(plan) else READ_BYTES
@@ -197,7 +197,8 @@ class HostStore(Store):
 
     def feed(self, plan: Plan, at: Position, count: int) -> Iterator[Batches]:
         chains = len(at.key)
-        length = max(1, self._block_length(plan, chains, READ_BYTES // chains) // count) * count
+        longest = self._block_length(plan, chains, _DELIVERY_BYTES // chains, is_all=True)
+        length = max(1, longest // count) * count
         self.budget(plan).check(chains, length, remedy="a smaller count")
         finish = Delivery.of_blocks(plan.placement, batch_axis=2).to_device
         try:
@@ -262,8 +263,11 @@ class HostStore(Store):
         }
         processes.check_loaders(plan, self.reader.sample, **sizes)
 
-    def _block_length(self, plan: Plan, chains: int, wanted_bytes: int = READ_BYTES) -> int:
-        length = self.budget(plan).block_length(chains * local_devices_in_use(), wanted_bytes)
+    def _block_length(
+        self, plan: Plan, chains: int, wanted_bytes: int = READ_BYTES, is_all: bool = False
+    ) -> int:
+        chains *= local_devices_in_use()
+        length = self.budget(plan).block_length(chains, wanted_bytes, is_all)
         return min(length, plan.whole.most_steps)
 
     def _first_length(self, plan: Plan, chains: int, wanted_bytes: int) -> int:
@@ -290,7 +294,7 @@ class HostStore(Store):
 
     def _send(self, plan: Plan, at: Position, steps: int) -> Generator[Batches, None, None]:
         schedule = plan.schedule
-        length = self._dividing(steps, self._block_length(plan, 1, _DELIVERY_BYTES))
+        length = self._dividing(steps, self._block_length(plan, 1, _DELIVERY_BYTES, is_all=True))
         finish = _Send(Delivery.of_blocks(plan.placement))
         while steps:
             length = min(length, steps)

@@ -23,8 +23,8 @@ from jax_sgmc_data.workers.threads import Threads, fulfil
 # A read that takes this long gets no longer, unless the last doubling made each row cheaper.
 _SLOW_SECONDS = 0.1
 _READS_DRAWN_TOGETHER = 32
-# A loop starves if reading takes this many times as long as its own work, over about ten reads.
-_STARVING_RATIO, _DECAY = 3, 0.9
+# A loop starves if reading takes this many times as long as its own work, over some 30 reads.
+_STARVING_RATIO, _DECAY = 2, 0.97
 
 
 class Pace(NamedTuple):
@@ -156,7 +156,9 @@ class ReadAhead:
         if self._last_served:
             served, reading = self._last_served
             working = time.perf_counter() - served
-            self._hunger = _DECAY * self._hunger + reading - _STARVING_RATIO * working
+            # The floor keeps one long pause, as for compiling, from outweighing many reads.
+            want = max(reading - _STARVING_RATIO * working, -reading)
+            self._hunger = _DECAY * self._hunger + want
         if self._planned:
             read, result = self._planned.popleft()
             self._plan_ahead()

@@ -77,3 +77,30 @@ def test_a_users_own_format_gets_the_loaders_cache():
         batches, info = draw(loader, 60)
     assert_same(batches, info.index)
     assert sorted(decoded) == list(range(10))
+
+
+def test_a_small_table_stays_whole_while_a_large_one_turns_over():
+    decoded = []
+    small, cache = Numbers(decoded.append), ChunkCache(32_000, total=10**6)
+    others = [Numbers() for _ in range(20)]  # Each is as small, but they are too many to stay.
+    for other in others:
+        assert read(small, cache, range(0, 1000, 100)) == list(range(0, 1000, 100))
+        assert read(other, cache, [999, 0]) == [999, 0]
+    assert sorted(decoded) == list(range(10))
+    assert [cache.has_room_for_all_of(x, 4000) for x in (small, *others)] == [True] + [False] * 20
+
+
+@pytest.mark.parametrize(("decoding", "step", "by_the_loop"), [(0.03, 0, True), (0, 0.03, False)])
+def test_only_a_starving_loop_reads_for_itself(decoding, step, by_the_loop):
+    threads = {}
+
+    def before(chunk):
+        threads[chunk] = threading.current_thread()
+        time.sleep(decoding)
+
+    loader = jsd.HostLoader(Numbers(before), 100, order=jsd.Sequential(), cached_batches=1)
+    with loader, loader.iterate(0, device="numpy") as batches:
+        for number, batch in enumerate(batches):
+            assert batch.tolist() == list(range(100 * number, 100 * number + 100))
+            time.sleep(step)
+    assert (threads[9] is threading.current_thread()) == by_the_loop
