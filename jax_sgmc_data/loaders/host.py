@@ -43,11 +43,11 @@ from jax_sgmc_data.transforms.pipeline import Pipeline
 # A row's number, mask and weight, and its share of the order's temporary arrays.
 _BOOKKEEPING_BYTES = 24
 # On a CPU a callback is cheap, and a jitted step copies its state on every call. So there a state
-# holds only what pays for one callback, and a loop's block stays in the core's own cache. Fewer
+# holds only what pays for one callback, and a loop's blocks stay in the CPU's caches. Fewer
 # batches than the least save less than their copy costs, and more than enough gain little.
 _CPU_STATE_BYTES, _CPU_SMALL_STATE_BYTES = 2**18, 2**16
 _LEAST_BATCHES, _ENOUGH_BATCHES = 4, 16
-_CPU_LOOP_BYTES = 2**19
+_CPU_LOOP_BYTES = 2**21
 _DELIVERY_BYTES = 2**24
 
 
@@ -186,8 +186,10 @@ class HostStore(Store):
             # A `jit` can hide a `vmap`, so only the state's block is sure to suit all the chains.
             cache = self._usable(plan, state.cache)
             return even_block(steps, cache.length if cache else 1)
-        wanted = _CPU_LOOP_BYTES if _has_cheap_callbacks(plan) else READ_BYTES
-        return self._dividing(steps, self._block_length(plan, 1, wanted // lanes))
+        if budget.cached_batches or not _has_cheap_callbacks(plan):
+            return self._dividing(steps, self._block_length(plan, 1, READ_BYTES // lanes))
+        length = self._block_length(plan, 1, _CPU_LOOP_BYTES // lanes)
+        return even_block(steps, length) if length >= _LEAST_BATCHES else 1
 
     def send(self, plan: Plan, at: Position, steps: int) -> Generator[Batches, None, None] | None:
         # Processes must fail together, which only compiled code can arrange at little cost.
