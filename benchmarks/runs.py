@@ -1,7 +1,7 @@
 """Time `jsd.run` beside `loader.scan` with the same step, and its memory at ten times the steps.
 
-A run's time includes making its folder and flushing its samples to disk. `scan` gets its keys ready
-made, and keeps its outputs in memory. Linux only.
+A run's time includes tracing its step, making its folder and flushing its samples to disk. `scan`
+gets its keys ready made, and keeps its outputs in memory. Linux only.
 """
 
 import argparse
@@ -28,6 +28,7 @@ WIDTH = COVERTYPE_SHAPE[1]
 # The batch size, chains, thin and steps.
 SETTINGS = {
     "one-chain": (32, None, 1, 100_000),
+    "long": (32, None, 1, 500_000),
     "thinned": (32, None, 10, 100_000),
     "four-chains": (128, 4, 10, 20_000),
 }

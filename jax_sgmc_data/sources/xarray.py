@@ -173,9 +173,8 @@ def _watch_for_unwritten(name: str, variable: Any) -> Watch | None:
         return None
     if packing := {key: encoding[key] for key in _PACKING if key in encoding}:
         xarray = import_extra("xarray", "xarray", "from_xarray")
-        fill = xarray.decode_cf(xarray.Dataset({"fill": ("row", [fill], packing)}))["fill"].values[
-            0
-        ]
+        packed = xarray.Dataset({"fill": ("row", [fill], packing)})
+        (fill,) = xarray.decode_cf(packed)["fill"].values
     return Watch(
         fill,
         f"{name} holds {fill!s}, which is netCDF's default _FillValue: it marks what was never "

@@ -86,7 +86,8 @@ class Layout:
                 if (catalog.counts(leaf).nulls > 0).any():
                     catalog.check_present(leaf)
         texts = [leaf for leaf in self._leaves if leaf.kind is Kind.TEXT]
-        self.labels = dict(zip(texts, catalog.labels(texts).values(), strict=True))
+        by_path = catalog.labels(texts)
+        self.labels = {leaf: by_path[leaf.path] for leaf in texts}
         for leaf, names in self.labels.items():
             self._columns[leaf.path].codes = {name: code for code, name in enumerate(names)}
         self.categories = {

@@ -39,7 +39,8 @@ class ZarrChunks(Chunked):
 
     def decode(self, chunk: int) -> np.ndarray:
         values = self._read(chunk, tuple(slice(0, length) for length in self.spec.shape))
-        return np.ascontiguousarray(values, self.spec.dtype)
+        # A copy, since keeping TensorStore's own buffers grows the heap to twice the memory limit.
+        return np.array(values, self.spec.dtype, order="C")
 
     def decode_rows(self, chunk: int, rows: np.ndarray) -> np.ndarray:
         if self._largest <= _BYTES_IN_TRANSIT:
