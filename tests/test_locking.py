@@ -15,9 +15,9 @@ def test_writers_take_turns_and_leave_no_file(tmp_path):
         with folder_lock(tmp_path, wait=True):
             count.write_text(str(int(count.read_text()) + 1))
 
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(add, range(100)))
-    assert (count.read_text(), os.listdir(tmp_path)) == ("100", ["count"])
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(add, range(1000)))
+    assert (count.read_text(), os.listdir(tmp_path)) == ("1000", ["count"])
 
 
 def test_a_lock_keeps_other_processes_out_until_its_holder_is_killed(tmp_path):
