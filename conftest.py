@@ -21,16 +21,20 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 INTEGRATIONS = ["tests/integrations", "docs/other-libraries.md"]
 # These start processes, compile for meshes or run long chains: make test-slow.
 SLOW = [
+    "docs/estimators.md",
     "docs/numpyro.md",
     "tests/cli/formats",
     "tests/cli/test_bench.py",
     "tests/compat/test_against_original.py",
-    "tests/inference/test_run_devices.py",
+    "tests/inference",
     "tests/loaders/devices",
+    "tests/loaders/test_gather.py",
     "tests/sources/test_xarray.py",
+    "tests/streams/test_parallel.py",
     "tests/test_examples.py",
     "tests/test_forks.py",
     "tests/test_group_examples.py",
+    "tests/test_numpyro.py",
     "tests/test_recipes.py",
     "tests/test_studies.py",
     "tests/workers",
