@@ -21,6 +21,7 @@ from jax_sgmc_data.loaders.host import HostLoader
 from jax_sgmc_data.loaders.loader import plan_and_store
 from jax_sgmc_data.loaders.plan import Plan
 from jax_sgmc_data.loaders.reader import Request
+from jax_sgmc_data.loaders.state import PackedBatches
 from jax_sgmc_data.orders.hashing import digest
 from jax_sgmc_data.orders.keys import seed_key
 from jax_sgmc_data.orders.order import Order, identity
@@ -127,9 +128,9 @@ class Chains:
             plan, store = self._native(order, mb_size)
             own = needed & (places.order[:, 0] == order)
             ask = Request(Position(places.key, places.start), own, np.zeros_like(own))
-            *fields, _, mask, _ = store.reader.blocks(plan.whole, cache_size, ask.pack())
+            *fields, draws = store.reader.blocks(plan.whole, cache_size, ask.pack())
             places.end[own] = plan.whole.advance(places.start[own], cache_size)
-            new = fields, mask
+            new = fields, PackedBatches(fields, draws).unpack().draw.mask
             blocks = (
                 new if blocks is None else jax.tree.map(functools.partial(_merge, own), blocks, new)
             )

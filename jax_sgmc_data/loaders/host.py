@@ -33,10 +33,10 @@ from jax_sgmc_data.loaders.placement import to_host
 from jax_sgmc_data.loaders.plan import Plan
 from jax_sgmc_data.loaders.programs import Programs
 from jax_sgmc_data.loaders.reader import Reader, Request
-from jax_sgmc_data.loaders.state import TAG_WORDS, Batches, Cache, State, Tag
+from jax_sgmc_data.loaders.state import TAG_WORDS, Batches, Cache, PackedBatches, State, Tag
 from jax_sgmc_data.loaders.store import Stats, Store, even_block, fetch_each, map_each
 from jax_sgmc_data.orders.order import Order
-from jax_sgmc_data.orders.schedule import Draw, Position
+from jax_sgmc_data.orders.schedule import Position
 from jax_sgmc_data.orders.uniform import Shuffle
 from jax_sgmc_data.transforms.pipeline import Pipeline
 
@@ -46,7 +46,7 @@ _BOOKKEEPING_BYTES = 24
 # holds only what pays for one callback, and a loop's blocks stay in the CPU's caches. Fewer
 # batches than the least save less than their copy costs, and more than enough gain little.
 _CPU_STATE_BYTES, _CPU_SMALL_STATE_BYTES = 2**18, 2**16
-_LEAST_BATCHES, _ENOUGH_BATCHES = 4, 16
+_LEAST_BATCHES, _ENOUGH_BATCHES = 4, 32
 _CPU_LOOP_BYTES = 2**21
 _DELIVERY_BYTES = 2**24
 
@@ -169,7 +169,7 @@ class HostStore(Store):
         def fetch_all(at: Position) -> Batches:
             # Always true. It depends on the key so that a vmap shows how many chains there are.
             needed = any_lane(at.key[0] == at.key[0], self._chain_check(plan, length))
-            return self._fetch(plan, at, length, needed)
+            return self._fetch(plan, at, length, needed).unpack()
 
         return plan.placement.automatic(fetch_all)(at)
 
@@ -307,11 +307,11 @@ class HostStore(Store):
     def _blocks(self, plan: Plan, at: Position, *, length: int) -> Batches:
         return jax.vmap(lambda at: self.block(plan, at, length))(at)
 
-    def _block_spec(self, plan: Plan, *leading: int) -> Batches:
+    def _block_spec(self, plan: Plan, *leading: int) -> PackedBatches:
         """Stored rows and their draw, with the `leading` axes before those of a row."""
-        dtypes = Draw(np.int32, bool, plan.whole.weight_dtype)
-        draw = Draw(*(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
-        return stacked_spec(Batches(self.spec, draw), *leading)
+        count = PackedBatches.word_count(plan.whole.weight_dtype)
+        words = jax.ShapeDtypeStruct((count,), np.uint32)
+        return stacked_spec(PackedBatches(self.spec, words), *leading)
 
     def _usable(self, plan: Plan, cache: Cache | None) -> Cache | None:
         """`cache`, if it has the type of this plan's blocks. It may be another loader's."""
@@ -354,7 +354,7 @@ class HostStore(Store):
     def _take(self, plan: Plan, cursor: jax.Array, cache: Cache) -> tuple[Any, Any, Batches]:
         """The cursor and the tag after the cache's next batch, and that batch."""
         tag = Tag.unpack(cache.tag)
-        batch = take_batch(cache.block, tag.used)
+        batch = take_batch(cache.block, tag.used).unpack()
         cursor = plan.whole.advance(cursor)
         tag = Tag(tag.loader, tag.next._replace(cursor=cursor), tag.used + 1)
         return cursor, tag.pack(), plan.placement.place(batch, 0)
@@ -368,7 +368,7 @@ class HostStore(Store):
         budget, devices = self.budget(plan), local_devices_in_use()
         return lambda chains: budget.check(chains * devices, length)
 
-    def _fetch(self, plan: Plan, at: Position, length: int, needed: jax.Array) -> Batches:
+    def _fetch(self, plan: Plan, at: Position, length: int, needed: jax.Array) -> PackedBatches:
         """The `length` batches from `at` on. Under `vmap`, only for the chains that need them."""
         placement = plan.placement
         schedule = plan.whole.narrowed(plan.width // placement.count)
@@ -382,7 +382,7 @@ class HostStore(Store):
             return call_host(read, spec, placement.place(request))
         read = functools.partial(self.reader.shard_of_blocks, schedule, length, placement.holders)
 
-        def fetch_shard(at: Position, needed: jax.Array) -> Batches:
+        def fetch_shard(at: Position, needed: jax.Array) -> PackedBatches:
             request = Request(at, needed, placement.shard_index()).pack()
             return call_together(read, spec, request, manual_axes())
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax_sgmc_data.base.fields import PyTree, device_spec, each_row, row_bytes
 from jax_sgmc_data.loaders.budget import Budget
 from jax_sgmc_data.loaders.read_ahead import Pace, ReadAhead, SharedReads
-from jax_sgmc_data.loaders.state import Batches
+from jax_sgmc_data.loaders.state import Batches, PackedBatches
 from jax_sgmc_data.loaders.store import Stats
 from jax_sgmc_data.orders.hashing import Domain
 from jax_sgmc_data.orders.keys import Seeds
@@ -28,7 +28,7 @@ from jax_sgmc_data.workers.threads import Threads
 _DRAW_BYTES = 64
 
 Arrays: TypeAlias = tuple[np.ndarray, ...]
-"""The leaves of `Batches`."""
+"""The leaves of `PackedBatches`."""
 
 Finish = Callable[[Batches], Any]
 """What else to do with a block ahead of time, when no callback waits for it."""
@@ -248,9 +248,9 @@ class Reader:
             self._counts["rows_read"] += draw.row.size
             self._counts["peak_bytes_held"] = max(self._counts["peak_bytes_held"], held)
         rows = jax.tree.map(lambda x: x.reshape(*draw.row.shape, *x.shape[1:]), rows)
-        blocks = Batches(rows, draw._replace(row=draw.row.astype(np.int32)))
         if finish is None:  # A callback takes only the arrays, and small blocks are many.
-            return list(zip(*jax.tree.leaves(blocks), strict=True))
+            return list(zip(*jax.tree.leaves(PackedBatches.of(rows, draw)), strict=True))
+        blocks = Batches(rows, draw._replace(row=draw.row.astype(np.int32)))
         return list(map(finish, each_row(blocks)))
 
     def _held(self, more_rows: int = 0) -> int:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.orders.schedule import POSITION_WORDS, Draw, Position
@@ -38,6 +39,36 @@ class Batches(NamedTuple):
     """It has None for the parts that a Python loop does not need."""
 
 
+class PackedBatches(NamedTuple):
+    """`Batches` as a callback returns them and a state holds them: with the draw in one array.
+
+    Each array costs a callback and a jitted step some microseconds, however small it is.
+
+    Attributes:
+        words: For each slot, on the last axis: its row, its mask, and the bits of its weight.
+    """
+
+    rows: PyTree
+    words: Word
+
+    @classmethod
+    def of(cls, rows: PyTree, draw: Draw) -> "PackedBatches":
+        """Packs NumPy arrays."""
+        words = np.empty((*draw.row.shape, cls.word_count(draw.weight.dtype)), np.uint32)
+        words[..., 0], words[..., 1] = draw.row, draw.mask
+        words[..., 2:].view(draw.weight.dtype)[..., 0] = draw.weight
+        return cls(rows, words)
+
+    @staticmethod
+    def word_count(weight_dtype: np.dtype) -> int:
+        return 2 + weight_dtype.itemsize // 4
+
+    def unpack(self) -> Batches:
+        row, mask, bits = self.words[..., 0], self.words[..., 1], self.words[..., 2:]
+        weight = bits.view(f"float{32 * bits.shape[-1]}")[..., 0]
+        return Batches(self.rows, Draw(row.astype(np.int32), mask != 0, weight))
+
+
 class Tag(NamedTuple):
     """What a cached block is good for. A state holds it packed, as one vector of words.
 
@@ -67,11 +98,11 @@ class Cache(NamedTuple):
     """The block of batches that a `HostLoader`'s state carries, and its packed `Tag`."""
 
     tag: jax.Array
-    block: Batches
+    block: PackedBatches
 
     @property
     def length(self) -> int:
-        return self.block.draw.row.shape[-2]
+        return self.block.words.shape[-3]
 
     def holds(self, loader: Word, at: Position) -> Any:
         """Whether the next batch of the block is that of this `loader` `at` this position."""

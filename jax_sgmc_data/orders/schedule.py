@@ -264,8 +264,8 @@ class Schedule(Frozen):
     def draw(self, at: Position) -> Draw:
         """The batch at a position."""
         epoch, position = self.locate(at)
-        row = self.order.rows(epoch_key(at.key, epoch), position, self.row_count)
-        return self.weigh_equally(row, at)
+        key = Key(*map(words.without_repeats, epoch_key(at.key, epoch)))
+        return self.weigh_equally(self.order.rows(key, position, self.row_count), at)
 
     def seeds(self, at: Position, domain: Domain) -> Seeds:
         """For random maps: each slot's seeds, from its chain, epoch and position."""

@@ -69,7 +69,7 @@ class _Streams(Schedule):
     def draw(self, at: Position) -> Draw:
         xp = namespace(*at)
         (era, epoch), step = self.split_steps(at.cursor)
-        era, epoch = _once(era), _once(epoch)
+        era, epoch = map(words.without_repeats, (era, epoch))
         slots, size = self.offsets(at.cursor), word(self.batch_size)
         # A random turn gives each slot each class in proportion, so any slice is unbiased too.
         turn = words.scale(fold(epoch_key(at.key, (era, word(_NO_CLASS))), epoch, step), size)
@@ -151,12 +151,6 @@ class Stratified(BuiltIn):
 def _tables(order: Any) -> tuple[Word, Word, Word]:
     """The row numbers class by class, and the size and the share of each class."""
     return order._members, order._sizes, order._shares  # noqa: SLF001
-
-
-def _once(x: Word) -> Word:
-    """In NumPy, one entry for a block of steps that all agree, so that it is hashed only once."""
-    same = isinstance(x, np.ndarray) and x.ndim > 1 and np.all(x == x[..., :1, :])
-    return x[..., :1, :] if same else x
 
 
 def _whole_shares(shares: Any, classes: list[Any]) -> np.ndarray:

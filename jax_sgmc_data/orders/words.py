@@ -38,6 +38,18 @@ def pack(words: Sequence[Word]) -> Word:
     return xp.concatenate(xp.broadcast_arrays(*words), axis=-1)
 
 
+def without_repeats(x: Word) -> Word:
+    """An array that broadcasts to `x`. In NumPy, each axis along which `x` stays the same is cut.
+
+    What follows from it is then computed once, and broadcasts over longer stretches.
+    """
+    if isinstance(x, np.ndarray):
+        for axis in np.flatnonzero(np.array(x.shape) > 1):
+            first = x.take([0], axis)
+            x = first if (x == first).all() else x
+    return x
+
+
 def look_up(table: Any, index: Word) -> Any:
     """`table[index]`, for an index that is known to be in range."""
     return namespace(table, index).take(table, index, axis=0, mode="clip")

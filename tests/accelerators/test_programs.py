@@ -166,7 +166,7 @@ def test_64_bits(target, kind):
 def test_the_programs_that_python_drives_have_no_callback(target, on_mesh):
     def on_one_block(loader, state, done):
         plan, store = plan_and_store(loader)
-        block, args = state.cache.block, library_loops.RowArguments(None, ())
+        block, args = state.cache.block.unpack(), library_loops.RowArguments(None, ())
         start = dataclasses.replace(state, cache=None), jnp.float32(0)
         zeros, _ = library_loops.zero_sums(store, plan, work, block, args)
         return (
