@@ -53,6 +53,7 @@ class ChunkCache:
         self._entries: collections.OrderedDict[Hashable, tuple[Any, int]] = (
             collections.OrderedDict()
         )
+        self._spared: set[Hashable] = set()
         self._decoding: dict[Hashable, Future[Any]] = {}
         self._decoded = self._used = self._reads = 0
         self._tables: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
@@ -132,6 +133,15 @@ class ChunkCache:
                     self.held -= size
         return answer.result()
 
+    def fetch_lasting(self, key: Hashable, make: Callable[[], T], size: int) -> T:
+        """`fetch`, for what every read needs. It outlasts one read that fills the whole cache.
+
+        A read across two windows of a `BlockShuffle` is of that kind.
+        """
+        with self._lock:
+            self._spared.add(key)
+        return self.fetch(key, make, size)
+
     def once(self, key: Hashable, work: Callable[[], None]) -> None:
         """Does `work`, or waits for the thread that is doing it under the same `key`."""
         self.fetch(key, work, size=0)
@@ -148,13 +158,18 @@ class ChunkCache:
         with self._lock:
             self.held -= sum(size for _, size in self._entries.values())
             self._entries.clear()
+            self._spared.clear()
             self._decoded = self._used = self._reads = 0
 
     def _make_room(self, size: int) -> None:
         self.held += size
         while self._entries and self.held > self.limit:
-            _, (_, dropped) = self._entries.popitem(last=False)
-            self.held -= dropped
+            oldest = next(iter(self._entries))
+            if oldest in self._spared:
+                self._spared.remove(oldest)
+                self._entries.move_to_end(oldest)
+            else:
+                self.held -= self._entries.pop(oldest)[1]
 
 
 _keeps_nothing = PerProcess(ChunkCache)

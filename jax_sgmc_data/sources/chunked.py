@@ -112,7 +112,7 @@ class Chunked(Table):
         def allocate() -> tuple[list[np.ndarray], np.ndarray]:
             return self._empty(len(self)), np.zeros(len(self.starts) - 1, bool)
 
-        fields, filled = cache.fetch((self, "whole"), allocate, self.decoded_bytes)
+        fields, filled = cache.fetch_lasting((self, "whole"), allocate, self.decoded_bytes)
 
         def fill(chunk: int) -> None:
             if not filled[chunk]:  # Another thread may have been faster.

@@ -90,6 +90,24 @@ def test_a_small_table_stays_whole_while_a_large_one_turns_over():
     assert [cache.has_room_for_all_of(x, 4000) for x in (small, *others)] == [True] + [False] * 20
 
 
+def test_a_small_table_outlasts_a_read_that_fills_the_cache_but_not_its_own_use():
+    decoded = []
+    small, cache = Numbers(decoded.append), ChunkCache(32_000, total=10**6)
+
+    def fill_the_cache():
+        for _ in range(4):  # A chunk counts as 800 bytes.
+            read(Numbers(), cache, range(0, 1000, 100))
+
+    for _ in range(3):
+        assert read(small, cache, [5]) == [5]
+        fill_the_cache()
+    assert decoded == [0]
+    fill_the_cache()
+    assert read(small, cache, [5]) == [5]
+    assert decoded == [0, 0]
+    assert cache.held <= cache.limit
+
+
 @pytest.mark.parametrize(("decoding", "step", "by_the_loop"), [(0.03, 0, True), (0, 0.03, False)])
 def test_only_a_starving_loop_reads_for_itself(decoding, step, by_the_loop):
     threads = {}

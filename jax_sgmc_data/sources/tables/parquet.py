@@ -37,7 +37,7 @@ class _ParquetTable(Chunked):
         if 4 * self._largest_chunk <= cache.limit < cache.total:
             # The cache will fill up, so an empty entry keeps room for what reading itself takes.
             room = min(cache.limit // 4, _MOST_WORKING_BYTES) + self._footer_bytes
-            cache.fetch(_ParquetTable, tuple, min(room, cache.limit * 3 // 8))
+            cache.fetch_lasting(_ParquetTable, tuple, min(room, cache.limit * 3 // 8))
         return super().read(indices)
 
     def decode(self, chunk: int) -> PyTree:
