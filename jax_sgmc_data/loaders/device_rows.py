@@ -20,6 +20,9 @@ from jax_sgmc_data.transforms.segments import Cuts
 
 # A table that is smaller than this mostly stays in a CPU's caches.
 _UNCACHED_BYTES = 2**25
+# Rows that take more than this push each other out of them.
+_CACHED_BYTES = 2**21
+_WORTH_ANOTHER_KERNEL = 256  # Rows.
 
 
 class DeviceRows(Frozen, abc.ABC):
@@ -48,9 +51,7 @@ class Dense(DeviceRows):
 
     def take(self, row: jax.Array) -> jax.Array:
         values = self.values
-        per_line = CACHE_LINE // values.dtype.itemsize
-        narrow = values.ndim == 2 and per_line // 4 < values.shape[1] <= 8 * per_line
-        if narrow and row.ndim == 2 and values.nbytes >= _UNCACHED_BYTES:
+        if _gains_by_touching(values, row):
             rows = lax.platform_dependent(values, row, cpu=_touch_and_gather, default=_gather)
         else:
             rows = _gather(values, row)
@@ -61,16 +62,27 @@ def _gather(values: jax.Array, row: jax.Array) -> jax.Array:
     return values[row]
 
 
+def _gains_by_touching(values: jax.Array, row: jax.Array) -> bool:
+    """Whether a CPU would mostly wait for these rows, and can hold them all once it has them."""
+    size = math.prod(values.shape[1:]) * values.dtype.itemsize
+    is_narrow = values.ndim == 2 and CACHE_LINE // 4 < size <= 8 * CACHE_LINE
+    are_many = row.ndim > 1 or row.size >= _WORTH_ANOTHER_KERNEL
+    fit = row.size * size <= _CACHED_BYTES
+    return is_narrow and are_many and fit and values.nbytes >= _UNCACHED_BYTES
+
+
 def _touch_and_gather(values: jax.Array, row: jax.Array) -> jax.Array:
-    """`values[row]` for a block of batches, which first asks for every cache line of the rows.
+    """`values[row]`, which first asks for every cache line of the rows.
 
     On a CPU, XLA's copy of a row waits for memory before it starts the next. Reading one value from
     each line lets those waits overlap, which more than pays for the second pass.
     """
     width, per_line = values.shape[1], CACHE_LINE // values.dtype.itemsize
     columns = np.array([*range(0, width - 1, per_line), width - 1])
-    touched, row = lax.optimization_barrier((values[row[..., None], columns[None, None]], row))
-    return values[row].at[..., 0].set(touched[..., 0])
+    touched = values[row[..., None], columns.reshape((1,) * row.ndim + (-1,))]
+    # XLA cannot tell that this is 0, so it keeps both passes, and in this order.
+    zero = (touched != 0).sum(axis=-1, dtype=row.dtype) // (len(columns) + 1)
+    return values[row + zero]
 
 
 class Sparse(DeviceRows):
