@@ -5,7 +5,6 @@ import dataclasses
 import tracemalloc
 import warnings
 
-import arviz
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -262,6 +261,9 @@ def test_samples_feed_a_loader(make_loader, loader, tmp_path):
 
 @pytest.mark.parametrize("chains", [None, 2])
 def test_arviz_gets_chains_and_draws(loader, tmp_path, chains):
+    # Its first import of a day writes a file, which fails if two workers collect at the same time.
+    import arviz
+
     def step(carry, batch, info, key):
         x = jax.random.normal(key, (2,))
         return carry, {"layer": {"bias": x}, "half": x[0].astype(jnp.bfloat16)}
