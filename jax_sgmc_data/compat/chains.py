@@ -128,9 +128,9 @@ class Chains:
             plan, store = self._native(order, mb_size)
             own = needed & (places.order[:, 0] == order)
             ask = Request(Position(places.key, places.start), own, np.zeros_like(own))
-            *fields, draws = store.reader.blocks(plan.whole, cache_size, ask.pack())
+            *fields, packed = store.reader.blocks(plan.whole, cache_size, ask.pack())
             places.end[own] = plan.whole.advance(places.start[own], cache_size)
-            new = fields, PackedBatches(fields, draws).unpack().draw.mask
+            new = fields, PackedBatches(fields, packed).unpack().draw.mask
             blocks = (
                 new if blocks is None else jax.tree.map(functools.partial(_merge, own), blocks, new)
             )

@@ -19,10 +19,10 @@ from jax_sgmc_data.sources.arrays import CACHE_LINE
 from jax_sgmc_data.transforms.segments import Cuts
 
 # A table that is smaller than this mostly stays in a CPU's caches.
-_UNCACHED_BYTES = 2**25
-# Rows that take more than this push each other out of them.
-_CACHED_BYTES = 2**21
-_WORTH_ANOTHER_KERNEL = 256  # Rows.
+_LARGE_TABLE_BYTES = 2**25
+# The rows of a gather that is larger than this push each other out of those caches.
+_LARGE_GATHER_BYTES = 2**21
+_ROWS_WORTH_ANOTHER_KERNEL = 256
 
 
 class DeviceRows(Frozen, abc.ABC):
@@ -66,9 +66,10 @@ def _gains_by_touching(values: jax.Array, row: jax.Array) -> bool:
     """Whether a CPU would mostly wait for these rows, and can hold them all once it has them."""
     size = math.prod(values.shape[1:]) * values.dtype.itemsize
     is_narrow = values.ndim == 2 and CACHE_LINE // 4 < size <= 8 * CACHE_LINE
-    are_many = row.ndim > 1 or row.size >= _WORTH_ANOTHER_KERNEL
-    fit = row.size * size <= _CACHED_BYTES
-    return is_narrow and are_many and fit and values.nbytes >= _UNCACHED_BYTES
+    is_block = row.ndim > 1  # Its batches share the cost of the extra kernel.
+    are_many = is_block or row.size >= _ROWS_WORTH_ANOTHER_KERNEL
+    fit = row.size * size <= _LARGE_GATHER_BYTES
+    return is_narrow and are_many and fit and values.nbytes >= _LARGE_TABLE_BYTES
 
 
 def _touch_and_gather(values: jax.Array, row: jax.Array) -> jax.Array:
@@ -80,8 +81,8 @@ def _touch_and_gather(values: jax.Array, row: jax.Array) -> jax.Array:
     width, per_line = values.shape[1], CACHE_LINE // values.dtype.itemsize
     columns = np.array([*range(0, width - 1, per_line), width - 1])
     touched = values[row[..., None], columns.reshape((1,) * row.ndim + (-1,))]
-    # XLA cannot tell that this is 0, so it keeps both passes, and in this order.
-    zero = (touched != 0).sum(axis=-1, dtype=row.dtype) // (len(columns) + 1)
+    # The count is at most `len(columns)`, so this is 0. XLA cannot tell, and keeps both passes.
+    zero = touched.astype(bool).sum(axis=-1, dtype=row.dtype) // (len(columns) + 1)
     return values[row + zero]
 
 

@@ -49,8 +49,9 @@ def permute(key: Pair, position: Word, size: Word | int, rounds: int | None = No
     def one_round(number: Word | int, cell: Pair) -> Pair:
         line, column = cell
         number = xp.full((1,) * line.ndim, 2 * number, np.uint32)
-        length = full_lines if is_rectangle else (size + (width - 1) - column) >> width_bits
-        line = rotate(line, (round_function(key, number, column) * length) >> 16, length)
+        # The cells in this column, and then those in the line that the cell has moved to.
+        height = full_lines if is_rectangle else (size + (width - 1) - column) >> width_bits
+        line = rotate(line, (round_function(key, number, column) * height) >> 16, height)
         length = width if is_rectangle else xp.minimum(size - (line << width_bits), width)
         column = rotate(column, (round_function(key, number + 1, line) * length) >> 16, length)
         return line, column

@@ -39,9 +39,10 @@ def pack(words: Sequence[Word]) -> Word:
 
 
 def without_repeats(x: Word) -> Word:
-    """An array that broadcasts to `x`. In NumPy, each axis along which `x` stays the same is cut.
+    """An array that equals `x` once it is broadcast.
 
-    What follows from it is then computed once, and broadcasts over longer stretches.
+    In NumPy, each axis along which `x` stays the same gets length 1, so that what follows from it
+    is computed once for that axis.
     """
     if isinstance(x, np.ndarray):
         for axis in np.flatnonzero(np.array(x.shape) > 1):

@@ -53,7 +53,7 @@ class ChunkCache:
         self._entries: collections.OrderedDict[Hashable, tuple[Any, int]] = (
             collections.OrderedDict()
         )
-        self._spared: set[Hashable] = set()
+        self._spared: set[Hashable] = set()  # The keys that eviction passes over once.
         self._decoding: dict[Hashable, Future[Any]] = {}
         self._decoded = self._used = self._reads = 0
         self._tables: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
@@ -134,9 +134,10 @@ class ChunkCache:
         return answer.result()
 
     def fetch_lasting(self, key: Hashable, make: Callable[[], T], size: int) -> T:
-        """`fetch`, for what every read needs. It outlasts one read that fills the whole cache.
+        """`fetch`, for what every read needs. Each call spares the entry its next eviction.
 
-        A read across two windows of a `BlockShuffle` is of that kind.
+        So it outlasts a read that fills the whole cache, as one across two windows of a
+        `BlockShuffle` does.
         """
         with self._lock:
             self._spared.add(key)
