@@ -107,7 +107,7 @@ class DeviceStore(Store):
         return self._gather(plan, at, length)
 
     def gather(self, plan: Plan, indices: jax.Array) -> PyTree:
-        return self._take(indices)
+        return self._take(indices.astype(jnp.int32))  # As an order gives them.
 
     def longest_block(self, plan: Plan, state: State | None, steps: int, lanes: int = 1) -> int:
         return even_block(steps, min(_LONGEST_BLOCK, self._batches_in(_BLOCK_BYTES // lanes, plan)))

@@ -58,6 +58,13 @@ def test_gather_gives_the_mapped_rows_of_a_view(make_loader, options):
         assert_same(jax.jit(loader.gather)(jnp.array(indices)), expected)
 
 
+def test_gather_of_windows_works_with_x64_and_strict_promotion(make_loader):
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"):
+        loader = make_loader(jsd.from_arrays(X).windows(3, stride=2), 4)
+        for gather in (loader.gather, jax.jit(loader.gather)):
+            assert_same(gather(jnp.array([4, 0])), np.stack([X[8:11], X[:3]]))
+
+
 def test_an_index_out_of_range_is_refused_if_known_and_otherwise_clamped(make_loader):
     loader = make_loader(X, 4)
     with pytest.raises(IndexError, match="no row 23 in a dataset of 23"):
