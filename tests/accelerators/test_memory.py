@@ -126,7 +126,9 @@ def test_nor_does_a_step_of_a_stream_or_of_jax_sgmc(target, name):
 
 @pytest.mark.only("gpu")
 def test_a_step_from_python_copies_the_block_once_unless_the_state_is_donated(target):
-    assert len(host_program(target, loops.get_batch).writes_each_step(LARGE)) == 1
+    copies = host_program(target, loops.get_batch).writes_each_step(LARGE)
+    rows_and_draw = ["copy f32", "copy u32"]
+    assert sorted(copy.partition("[")[0] for copy in copies) == rows_and_draw
     assert_steps_are_light(host_program(target, loops.get_batch, donate_argnums=1))
 
 
