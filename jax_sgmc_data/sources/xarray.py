@@ -32,6 +32,7 @@ from jax_sgmc_data.sources.codes import Coded, as_labels, code_columns, coded_te
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.files import File
 from jax_sgmc_data.sources.hdf5.netcdf import Watch, fill_of_type
+from jax_sgmc_data.sources.netcdf3 import check_whole
 from jax_sgmc_data.sources.zarr.stores import Stored, is_zarr_array, locate
 from jax_sgmc_data.workers.pool import ProcessMap
 
@@ -136,9 +137,10 @@ def _columns(variables: dict[str, Any], dim: Hashable) -> dict[str, Column]:
     """A column for each variable, by the name that errors use."""
     columns: dict[str, Column] = {}
     lazy = {}
+    checked: set[str] = set()
     for name, variable in variables.items():
         variable = variable.to_base_variable()  # A copy, which the user's later changes leave.
-        origin = _origin(variable)
+        origin = _origin(variable, checked)
         if _is_coded(variable):
             columns[name] = _codes(name, variable.transpose(dim, ...))
         elif not isinstance(variable.dtype, np.dtype):  # One of pandas's types, which allow nulls.
@@ -222,8 +224,11 @@ class _Origin:
             yield
 
 
-def _origin(variable: Any) -> _Origin:
-    """Searches the objects under a variable, since its `encoding` names one file at most."""
+def _origin(variable: Any, checked: set[str]) -> _Origin:
+    """Searches the objects under a variable, since its `encoding` names one file at most.
+
+    It checks that each netCDF file is whole, and adds its path to those that are `checked`.
+    """
     backends = import_extra("xarray.backends", "xarray", "from_xarray")
     dead_ends = type, types.ModuleType, types.FunctionType, np.ndarray, str, int
     origin = _Origin(is_lazy=variable.chunks is not None)
@@ -241,6 +246,9 @@ def _origin(variable: Any) -> _Origin:
             path = file.filepath() if is_netcdf4 else getattr(file, "filename", None)
             if isinstance(path, str) and os.path.isfile(path):
                 origin.files.append(File(path))
+                if is_netcdf4 and path not in checked:
+                    check_whole(file)
+                    checked.add(path)
         elif is_zarr_array(part):
             origin.is_lazy = True
             if (location := locate(part)).is_on_disk:

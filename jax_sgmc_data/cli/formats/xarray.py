@@ -121,6 +121,7 @@ def _dimension(data: Any, request: Request) -> str | None:
     candidates = [data[name] for name in request.fields or data.variables if data[name].ndim]
     if not candidates:
         return None
+    candidates.sort(key=lambda x: str(x.name))  # Zarr lists its arrays in no fixed order.
     largest = max(candidates, key=lambda x: (not unsupported(x.dtype), x.size))
     if not -largest.ndim <= request.axis < largest.ndim:
         raise ValueError(

@@ -208,6 +208,13 @@ def test_their_copy_has_the_values(load, name):
         assert dict(file["rain"].attrs) == {"units": "mm"}
 
 
+@pytest.mark.parametrize("names", [["rain", "wind"], ["wind", "rain"]])
+def test_the_order_of_equally_large_variables_does_not_choose_the_rows(load, names):
+    data = weather().assign(wind=lambda x: x.rain.T)
+    WRITERS["3.nc"](data[names], "a.nc")
+    assert "jsd.from_xarray(dataset, 'day'," in load("inspect a.nc").report["code"]
+
+
 def test_the_copy_of_netcdf_4_keeps_the_packing_and_says_so(cli):
     weather().to_netcdf("a.nc", encoding=PACKED)
     assert "from_xarray" in cli.report("convert a.nc out.h5")["notes"][0]
