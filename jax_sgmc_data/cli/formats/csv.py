@@ -4,18 +4,23 @@ The options of `read_csv` come from a look at the start of each file. Numbers fu
 pandas takes for text are caught later, by `from_table`.
 """
 
+import bz2
 import collections
 import csv
+import gzip
 import io
+import lzma
 import os
 import re
 import warnings
+import zlib
 from typing import Any
 
 from jax_sgmc_data.cli.formats.parquet import matrix_note
 from jax_sgmc_data.cli.survey import Request, Survey, call
 
 _NAME = re.compile(r"\.(?P<kind>csv|tsv)(?P<compression>\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
+_OPENERS: dict[str, Any] = {"": open, ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _SAMPLE_BYTES = 2**16
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
 # Three digits after a comma could as well be thousands.
@@ -88,12 +93,15 @@ def _options(path: str) -> dict[str, Any]:
     name = _NAME.search(path)
     assert name
     separator = "\t" if name["kind"].lower() == "tsv" else ","
-    if name["compression"]:
+    compression = (name["compression"] or "").lower()
+    if compression not in _OPENERS:
+        warnings.warn(
+            f"{path} was not opened, so the code takes {separator!r} for its separator. If it has "
+            "another, or decimal commas, give read_csv sep= and decimal=, or unpack it first.",
+            stacklevel=1,
+        )
         return {"sep": separator} if separator != "," else {}
-    with open(path, "rb") as stream:
-        start = stream.read(_SAMPLE_BYTES) + stream.readline()
-        stream.seek(max(0, os.path.getsize(path) - _SAMPLE_BYTES))
-        end = stream.read()
+    start, end = _start_and_end(path, compression)
     text = start.decode("utf-8-sig", errors="replace")
     # Commas come last: if another sign splits the rows as evenly, they are part of numbers.
     counts = {each: _alike_rows(_cells(text, each)) for each in ";\t|,"}
@@ -127,6 +135,13 @@ def _options(path: str) -> dict[str, Any]:
             "a row of data, give read_csv the names with names=.",
             stacklevel=1,
         )
+    signs = {line.count(separator) for line in text.splitlines()[title:] if line}
+    if len(signs) == 1 and any(separator in x and "\n" in x for row in body for x in row):
+        warnings.warn(
+            f"a quotation mark in {path} joins lines that look like rows of their own. If it is "
+            "part of a cell's text, give read_csv quoting=3.",
+            stacklevel=1,
+        )
     if total := _TOTAL.search(end):
         warnings.warn(
             f"the last line of {path} starts with {total[1].decode()!r}. If that is no row of "
@@ -134,6 +149,19 @@ def _options(path: str) -> dict[str, Any]:
             stacklevel=1,
         )
     return options
+
+
+def _start_and_end(path: str, compression: str) -> tuple[bytes, bytes]:
+    """Samples of a file. A compressed one gives no end, which would take reading all of it."""
+    try:
+        with _OPENERS[compression](path, "rb") as stream:
+            start = stream.read(_SAMPLE_BYTES) + stream.readline()
+            if compression:
+                return start, b""
+            stream.seek(max(0, os.path.getsize(path) - _SAMPLE_BYTES))
+            return start, stream.read()
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise OSError(f"{path} cannot be read: {error}. If it is damaged, replace it.") from error
 
 
 def _cells(text: str, separator: str) -> list[list[str]]:

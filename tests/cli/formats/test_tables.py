@@ -210,6 +210,20 @@ def test_text_as_people_save_it_gives_the_same_rows(load, content, copies):
     assert found.decoded("site") == ["b", "a"] * copies
 
 
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz"])
+def test_compressed_text_is_looked_at_too(cli, load, suffix):
+    name = f"a.csv.{suffix}"
+    pd.DataFrame({"a": [1.5, 2.5], "b": [2, 3]}).to_csv(name, sep=";", decimal=",", index=False)
+    assert load(f"inspect {name}").rows["a"].tolist() == [1.5, 2.5]
+    pathlib.Path(name).write_bytes(pathlib.Path(name).read_bytes()[:20])
+    assert f"{name} cannot be read" in cli.error(f"inspect {name}")
+
+
+def test_text_that_is_not_looked_at_says_so(cli):
+    FRAME.to_csv("a.csv.zip", sep=";")
+    assert "takes ',' for its separator" in cli("inspect a.csv.zip")[2]
+
+
 def test_semicolons_win_over_the_commas_of_names_and_numbers(load):
     pathlib.Path("a.csv").write_text("dose (mg, daily);age\n1,5;2\n3,5;4\n")
     assert load("inspect a.csv").rows["dose (mg, daily)"].tolist() == [1.5, 3.5]
@@ -221,6 +235,7 @@ def test_semicolons_win_over_the_commas_of_names_and_numbers(load):
         ("1,0.5\n2,1.5\n", "takes ['1', '0.5'] in a.csv for the names"),
         ("site,n\na,1\nb,2\nTotal,3\n", "starts with 'Total'"),
         ("dose\n0,5\n1,5\n", "more cells than ['dose']"),
+        ('n\ttext\n1\t"so\n2\tit\n3\tis"\n4\tnow\n', "quoting=3"),
     ],
 )
 def test_a_doubtful_line_of_text_gives_a_warning(cli, content, message):
