@@ -5,6 +5,7 @@ and `to_numbers` converts what is left. `ArrowColumn` does both for any rows of 
 in Arrow's form.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -54,6 +55,16 @@ def to_numbers(values: Any) -> np.ndarray:
         # Arrow's direct cast often misses the nearest float. Its parser of text does not.
         values = values.cast(pa.large_string()).cast(pa.float64())
     return values.to_numpy(zero_copy_only=False)
+
+
+def as_integers_if_whole(values: Any) -> Any:
+    """Decimals with no fraction as int64, if they fit. Databases store ids and counts that way."""
+    import pyarrow as pa
+
+    if pa.types.is_decimal(values.type) and values.type.scale == 0:
+        with contextlib.suppress(pa.ArrowInvalid):
+            return values.cast(pa.int64())
+    return values
 
 
 class Flattened:

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -75,6 +75,22 @@ def matrix_width(names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> int
     return sum(shape[0] if shape else 1 for shape in shapes)
 
 
+def refuse_codes(name: str) -> NoReturn:
+    """Refuses a column of text or categories in a matrix, where codes would pass for amounts."""
+    raise ValueError(
+        f"{name} holds text or categories, but a matrix takes numbers and vectors. Make it a field "
+        "of its own, which gives codes, and expand those with jax.nn.one_hot."
+    )
+
+
+def refuse_whole(name: str) -> NoReturn:
+    """Refuses a struct or group in a matrix, where its members would have no stated order."""
+    raise ValueError(
+        f"a matrix takes numbers and vectors, but {name} was named by its whole struct or group. "
+        "Name each member, as 'column/member'."
+    )
+
+
 def exactly(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A column in a matrix's type. Floats may round, but an integer, such as an id, may not."""
     if not (values.dtype.kind in "iu" and jnp.issubdtype(dtype, jnp.inexact) and values.size):
@@ -90,7 +106,8 @@ def exactly(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if changed.any():
         raise ValueError(
             f"{name} holds {values[changed][0]}, which {dtype} cannot hold exactly. Make it a "
-            "field of its own, or give the matrix a wider dtype=."
+            "field of its own, with an integer type in every file, or give its matrix a wider "
+            "dtype=."
         )
     return result
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree, field_path, narrow, row_bytes
 from jax_sgmc_data.orders.keys import Seeds
-from jax_sgmc_data.sources.choice import Matrix, exactly, matrix_width
+from jax_sgmc_data.sources.choice import Matrix, exactly, matrix_width, refuse_codes, refuse_whole
 from jax_sgmc_data.sources.source import CHEAP_BYTES, Table, slabs
 
 
@@ -87,7 +87,12 @@ class MatrixColumn(Column):
     """Columns side by side."""
 
     def __init__(self, matrix: Matrix) -> None:
-        self._parts: list[Column] = jax.tree.leaves(matrix)
+        for part in matrix.parts:
+            if not isinstance(part, Column):
+                refuse_whole(jax.tree.leaves(part)[0].name)
+            if part.labels is not None:
+                refuse_codes(part.name)
+        self._parts: list[Column] = list(matrix.parts)
         names = [part.name for part in self._parts]
         self.name = f"the matrix of {names[0]} and {len(names) - 1} more"
         self.length = common_length(names, [part.length for part in self._parts])

@@ -18,6 +18,13 @@ from jax_sgmc_data.base.forks import PerProcess
 
 T = TypeVar("T")
 
+OTHER_READERS = (
+    "For other formats, use from_hdf5, from_npy, from_parquet, from_zarr, from_xarray (netCDF) or "
+    "from_images, or pass pandas.read_csv(path) to from_table. `jax-sgmc-data inspect PATH` "
+    "prints the code."
+)
+"""The end of an error for a path that is not of the reader's format."""
+
 # Well under the 256 descriptors that macOS gives a process.
 _MOST_HANDLES = 96
 

@@ -27,6 +27,7 @@ EXTENSIONS = (
 )
 # Beside the names that start with a dot, these are where systems keep copies of a user's files.
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 _CHANNELS = {"RGB": (3,), "RGBA": (4,), "L": ()}
 # A JPEG is shrunk while it is decoded, but to no less than this many times the final size.
 _DRAFT_MARGIN = 2
@@ -146,7 +147,7 @@ class Images(Table):
                 f"{self._paths[absent[0]]}: there is no such file or folder, or it is a broken "
                 f"link. {len(absent)} of the {len(self._paths)} paths are missing."
             )
-        _warn_of_left_out(listing)
+        _warn_of_layout(listing)
         self.spec = {"image": jax.ShapeDtypeStruct(self._size + _CHANNELS[mode], np.uint8)}
         if self._labels is not None:
             self.spec["label"] = jax.ShapeDtypeStruct((), np.int32)
@@ -181,7 +182,13 @@ class Images(Table):
             check_stamp(f"row {row}", path, int(self._stamps[row]))
 
 
-def _warn_of_left_out(listing: Listing) -> None:
+def _warn_of_layout(listing: Listing) -> None:
+    if listing.categories and {name.lower() for name in listing.categories} <= _SPLITS:
+        warnings.warn(
+            f"the labels are the subfolders {list(listing.categories)}, which look like splits. To "
+            "get the classes within one as labels, name that subfolder.",
+            stacklevel=4,
+        )
     if listing.unlabelled:
         warnings.warn(
             f"{len(listing.unlabelled)} image(s), such as {listing.unlabelled[0]}, are left out, "

@@ -17,7 +17,7 @@ from jax_sgmc_data.base.fields import PyTree, native, unsupported
 from jax_sgmc_data.base.log import log
 from jax_sgmc_data.sources.arrays import ArrayColumn, take_rows
 from jax_sgmc_data.sources.columns import Column, Columns
-from jax_sgmc_data.sources.files import File
+from jax_sgmc_data.sources.files import OTHER_READERS, File
 from jax_sgmc_data.sources.source import CHEAP_BYTES
 
 # NumPy's own limit would refuse a structured array of a few hundred columns.
@@ -144,7 +144,7 @@ def _header(
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
         raise ValueError(
             f"{name} is not an array that np.save wrote, or its header is damaged: {error}. Save "
-            "it again."
+            f"it again. {OTHER_READERS}"
         ) from error
     if dtype.hasobject:
         advice = "Save it as an array of numbers, or a dict of them with np.savez."

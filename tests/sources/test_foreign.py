@@ -212,3 +212,10 @@ def test_concatenate_refuses_columns_in_another_order_unless_a_map_may_have_mend
     for mended in (parts[1].map(jnp.flip).cache(), parts[1].map_host(np.flip)):
         data = jsd.concatenate([parts[0].astype(mended.spec.dtype), mended])
         assert jsd.DeviceLoader(data, 1).gather([0, 1]).tolist() == [[97, 98]] * 2
+
+
+@pytest.mark.parametrize("load", [jsd.from_hdf5, jsd.from_npy, jsd.from_parquet, jsd.from_zarr])
+def test_a_file_of_another_format_is_pointed_to_its_reader(tmp_path, load):
+    (tmp_path / "a.csv").write_text("age,dose\n31,0.5\n")
+    with pytest.raises((OSError, ValueError), match=r"a\.csv.*read_csv\(path\) to from_table"):
+        load(tmp_path / "a.csv")

@@ -216,3 +216,11 @@ def test_files_are_decoded_side_by_side_and_once_each(tmp_path, monkeypatch):
     monkeypatch.setattr(Image, "open", open_together)
     assert data.read([1, 0, 1, 1])["image"][:, 0, 0, 0].tolist() == [6, 5, 6, 6]
     assert len(opened) == 2
+
+
+def test_splits_that_would_be_labels_get_a_warning(tmp_path):
+    for split in ("Train", "val"):
+        save(tmp_path / split / "cat" / "a.png", flat(1))
+    with pytest.warns(UserWarning, match="look like splits"):
+        assert jsd.from_images(tmp_path, 2).categories == {"label": ["Train", "val"]}
+    assert jsd.from_images(tmp_path / "val", 2).categories == {"label": ["cat"]}

@@ -264,3 +264,29 @@ def test_a_variable_becomes_a_column_along_its_first_dimension(tmp_path):
     assert table.decoded_bytes == X.nbytes
     with pytest.raises(ValueError, match="field 'x' holds a scalar"):
         lazy.xarray_column("field 'x'", array[0, 0])
+
+
+@pytest.mark.parametrize("kind", ["NETCDF3_CLASSIC", "NETCDF3_64BIT", "NETCDF3_64BIT_DATA"])
+@pytest.mark.parametrize("unlimited", [[], ["day"]])
+@pytest.mark.parametrize("kept", [0.02, 0.5, 0.9999])
+def test_a_netcdf_3_file_that_was_cut_short_is_refused(tmp_path, kind, unlimited, kept):
+    path, data = tmp_path / "a.nc", xarray.Dataset({"x": (("day", "site"), np.ones((5000, 4)))})
+    with saved(path, data, format=kind, unlimited_dims=unlimited) as whole:
+        assert jsd.from_xarray(whole, "day", "x").read([4999]).tolist() == [[1, 1, 1, 1]]
+    os.truncate(path, int(kept * path.stat().st_size))
+    with xarray.open_dataset(path) as cut, pytest.raises(OSError, match=r"a\.nc is truncated"):
+        jsd.from_xarray(cut, "day")
+
+
+@pytest.mark.parametrize("rows", range(1, 9))
+def test_a_tiny_netcdf_3_file_is_not_taken_for_one_that_was_cut_short(tmp_path, rows):
+    data = xarray.Dataset({"x": ("day", np.arange(rows, dtype="i2")), "name": "a scalar"})
+    for fields in (["x"], ["x", "name"]):
+        with saved(tmp_path / "a.nc", data[fields], format="NETCDF3_64BIT_DATA") as tiny:
+            assert jsd.from_xarray(tiny, "day", "x").read([rows - 1]).tolist() == [rows - 1]
+
+
+def test_text_in_a_matrix_is_refused():
+    data = xarray.Dataset({"name": ("day", ["b", "a"])})
+    with pytest.raises(ValueError, match="'name' holds text or categories, but a matrix"):
+        jsd.from_xarray(data, "day", jsd.matrix("name"))

@@ -448,3 +448,24 @@ def test_an_array_becomes_a_column_that_counts_against_the_memory_limit():
     assert (table.decoded_bytes, table.chunk_rows) == (X.nbytes, 8)
     with pytest.raises(ValueError, match="field 'x' holds strings"):
         zarr_column("field 'x'", zarr.create_array({}, data=np.array(["a"], "T")))
+
+
+@pytest.mark.parametrize(
+    ("write", "load"), [("write_zarr", jsd.from_zarr), ("write_h5ad", jsd.from_hdf5)]
+)
+def test_codes_and_masks_of_anndata_never_pass_for_amounts(tmp_path, write, load):
+    columns = {"n": pd.array([10, None], "Int64"), "full": pd.array([1, 2], "Int64")}
+    columns["kind"] = pd.Categorical(["T", "B"])
+    cells = anndata.read_zarr(write_cells(tmp_path / "a", slice(2)))
+    for name, column in columns.items():
+        cells.obs[name] = column
+    getattr(cells, write)(path := tmp_path / "cells")
+    for fields, message in [
+        (jsd.matrix("obs/kind"), "obs/kind.* holds text or categories, but a matrix"),
+        (jsd.matrix("obs/n"), "named by its whole struct or group"),
+        (jsd.matrix("obs/n/values"), r"obs/n/values has 1 missing value.*row 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load(path, fields)
+    assert load(path, jsd.matrix("obs/full/values")).read([1]).tolist() == [[2]]
+    assert load(path, "obs/n").read([0, 1])["mask"].tolist() == [False, True]

@@ -15,6 +15,9 @@ ENCODING = ("scale_factor", "add_offset", "_Unsigned", *MISSING)
 MATLAB_GROUPS = ("#refs#", "#subsystem#")
 SPARSE_PARTS = ("data", "indices", "indptr")
 
+NULLABLE = ("nullable-integer", "nullable-boolean")
+"""The encodings of anndata's groups of `values` and a `mask`."""
+
 
 class SparseLayout(NamedTuple):
     """A sparse matrix's shape, and the axis along which its entries are kept together."""
@@ -58,6 +61,15 @@ def is_sparse(node: Any) -> bool:
 def is_categorical(node: Any) -> bool:
     """Whether a node is anndata's group of `codes` and `categories`."""
     return isinstance(node, h5py.Group) and text(node, "encoding-type") == "categorical"
+
+
+def check_none_masked(label: str, mask_path: str, mask: np.ndarray) -> None:
+    """Refuses the `values` of a `NULLABLE` group that are chosen alone, if any are missing."""
+    if mask.any():
+        raise ValueError(
+            f"{label} has {mask.sum()} missing value(s), the first in row {mask.argmax()}. Add "
+            f"{mask_path!r} to fields, which is true in those rows."
+        )
 
 
 def is_bookkeeping(path: str, node: Any) -> bool:

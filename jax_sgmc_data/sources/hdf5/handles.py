@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import h5py
 
-from jax_sgmc_data.sources.files import File, expand_paths
+from jax_sgmc_data.sources.files import OTHER_READERS, File, expand_paths
 
 # Where a superblock of version 3 keeps its status, and the bit for a SWMR writer.
 _STATUS_OFFSET, _SWMR_WRITER = 11, 0b100
@@ -36,9 +36,8 @@ def open_file(path: str, name: str) -> h5py.File:
             file.close()
         if not h5py.is_hdf5(path):
             raise OSError(
-                f"{name} is not an HDF5 file. If it is from MATLAB, save it with -v7.3. For NumPy "
-                "use from_npy, for Parquet from_parquet, for zipped Zarr from_zarr, and for netCDF "
-                "3 from_xarray. For a table of text, pass pandas.read_csv(path) to from_table."
+                f"{name} is not an HDF5 file. If it is from MATLAB, save it with -v7.3. "
+                f"{OTHER_READERS}"
             ) from error
         raise OSError(
             f"{name} cannot be opened: {error}. It is damaged, or a writer still has it open."
@@ -110,8 +109,7 @@ def locate(item: Any) -> Origin:
     if not isinstance(item, h5py.Group):
         if os.path.isdir(item):
             raise IsADirectoryError(
-                f"{item} is a folder. Name the HDF5 files in it, as with a glob. For a Zarr store "
-                "use from_zarr, for Parquet files from_parquet, and for photos from_images."
+                f"{item} is a folder. Name the HDF5 files in it, as with a glob. {OTHER_READERS}"
             )
         return OwnFile(item)
     if not item:

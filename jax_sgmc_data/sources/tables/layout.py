@@ -12,8 +12,15 @@ import numpy as np
 from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.arguments import one_of
 from jax_sgmc_data.base.fields import PyTree, field_path, narrow
-from jax_sgmc_data.sources.arrow import Flattened, to_numbers
-from jax_sgmc_data.sources.choice import Matrix, exactly, matrix_width, shaped
+from jax_sgmc_data.sources.arrow import Flattened, as_integers_if_whole, to_numbers
+from jax_sgmc_data.sources.choice import (
+    Matrix,
+    exactly,
+    matrix_width,
+    refuse_codes,
+    refuse_whole,
+    shaped,
+)
 from jax_sgmc_data.sources.tables.catalog import Catalog, Entry, UnevenError
 from jax_sgmc_data.sources.tables.labels import to_codes
 from jax_sgmc_data.sources.tables.schema import Kind, Leaf, Path
@@ -44,7 +51,7 @@ class _Column:
             return np.zeros(0, self.spec.dtype)
         if self.codes is not None:
             return to_codes(self.name, flat.values, self.codes)
-        return to_numbers(flat.values)
+        return to_numbers(as_integers_if_whole(flat.values))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -252,15 +259,9 @@ def _as_field(node: _Column | Matrix) -> _Field:
         return _Field((node,), node.spec)
     for part in node.parts:
         if not isinstance(part, _Column):
-            raise ValueError(
-                f"a matrix takes numbers and vectors, but {jax.tree.leaves(part)[0].name} was "
-                "named by its whole struct. Name each member, as 'column/member'."
-            )
+            refuse_whole(jax.tree.leaves(part)[0].name)
         if part.leaf.kind is Kind.TEXT:
-            raise ValueError(
-                f"{part.name} holds text, but a matrix takes numbers and vectors. Make it a field "
-                "of its own, which gives codes, and expand those with jax.nn.one_hot."
-            )
+            refuse_codes(part.name)
     width = matrix_width([x.name for x in node.parts], [x.spec.shape for x in node.parts])
     return _Field(node.parts, jax.ShapeDtypeStruct((width,), node.dtype), is_matrix=True)
 

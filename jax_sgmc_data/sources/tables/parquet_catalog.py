@@ -10,6 +10,7 @@ import numpy as np
 from jax_sgmc_data.base.extras import import_extra
 from jax_sgmc_data.sources.arrow import Flattened
 from jax_sgmc_data.sources.chunk_cache import ChunkCache
+from jax_sgmc_data.sources.files import OTHER_READERS
 from jax_sgmc_data.sources.tables.catalog import (
     UNKNOWN,
     Catalog,
@@ -85,10 +86,7 @@ class ParquetFile:
         import pyarrow.parquet as pq
 
         self.name, self._stored = stored.name, stored
-        advice = (
-            "It is damaged, unfinished or of another format. For a table of text, pass "
-            "pandas.read_csv(path) to from_table."
-        )
+        advice = f"It is damaged, unfinished or of another format. {OTHER_READERS}"
         with self._opened(advice) as file:
             reader = pq.ParquetFile(file)
             self._metadata, schema = reader.metadata, reader.schema_arrow

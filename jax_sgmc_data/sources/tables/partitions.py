@@ -1,7 +1,9 @@
 """Hive's partitions: columns whose value is in the name of a folder, as in `year=2024/`."""
 
+import contextlib
 import dataclasses
 import itertools
+import re
 import urllib.parse
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +12,9 @@ from jax_sgmc_data.sources.tables.schema import Leaf, Path, leaves_of
 from jax_sgmc_data.sources.tables.storage import Found
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
+# Numbers as writers print them. Arrow alone would also take ids such as 0x10 and 12e4.
+_INTEGER = re.compile(r"-?\d+")
+_FLOAT = re.compile(r"-?(\d+(\.\d+)?|\d(\.\d+)?e[-+]?\d+|inf(inity)?|nan)", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +55,17 @@ def partitions_of(files: Sequence[Found]) -> list[dict[Path, Partition]]:
 
 
 def _typed(texts: Any) -> Any:
-    """Numbers or bools if all are, and otherwise the text."""
+    """Numbers or bools if all are and no two become one, as 1.1 and 1.10 would. Or else text."""
     import pyarrow as pa
 
-    for kind in (pa.int32(), pa.int64(), pa.float64(), pa.bool_()):
-        try:
-            return texts.cast(kind)
-        except pa.ArrowInvalid:
-            pass
+    labels = texts.drop_null().unique()
+    kinds = [pa.bool_()]
+    if all(map(_INTEGER.fullmatch, labels.to_pylist())):
+        kinds = [pa.int32(), pa.int64(), pa.uint64()]
+    elif all(map(_FLOAT.fullmatch, labels.to_pylist())):
+        kinds = [pa.float64()]
+    for kind in kinds:
+        with contextlib.suppress(pa.ArrowInvalid):
+            if len(labels.cast(kind).unique()) == len(labels):
+                return texts.cast(kind)
     return texts

@@ -8,11 +8,12 @@ import os
 import pathlib
 import posixpath
 import re
+import warnings
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jax_sgmc_data.sources.files import File, expand_paths, natural_order
+from jax_sgmc_data.sources.files import OTHER_READERS, File, expand_paths, natural_order
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _WILDCARD = re.compile(r"[*?[]")
@@ -105,7 +106,7 @@ class Storage:
         _refuse_versioned(given, [path.removeprefix(root) for path in below])
         files = [path for path in below if self._is_data(path, root)]
         if not files:
-            raise FileNotFoundError(f"there is no Parquet file in {given}.")
+            raise FileNotFoundError(f"there is no Parquet file in {given}. {OTHER_READERS}")
         return [Found(path, root) for path in sorted(files, key=natural_order)]
 
     def _canonical(self, path: str) -> str:
@@ -157,7 +158,14 @@ class Storage:
         if path.lower().endswith(_SUFFIXES):
             return True
         with self.open(path) as file:  # Hive and Athena give their files no suffix.
-            return file.read(4) == b"PAR1"
+            start = file.read(4)
+        if not start and not re.search(r"\.[^/]*$|_\$folder\$$", path):
+            warnings.warn(
+                f"{path} is empty, and is left out. Hive writes such files for parts with no rows, "
+                "but a failed copy does too. If it is meant to be empty, delete it.",
+                stacklevel=1,
+            )
+        return start == b"PAR1"
 
 
 class StoredFile:

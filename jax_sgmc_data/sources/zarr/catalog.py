@@ -18,6 +18,7 @@ import numpy as np
 from jax_sgmc_data.base.fields import PyTree, unsupported
 from jax_sgmc_data.sources.choice import did_you_mean, shaped
 from jax_sgmc_data.sources.codes import as_labels
+from jax_sgmc_data.sources.files import OTHER_READERS
 from jax_sgmc_data.sources.zarr.stores import Location
 
 _MOST_LISTED = 40
@@ -74,7 +75,8 @@ class Catalog:
             if not names:
                 raise ValueError(
                     f"{location.name} has no zarr.json, .zgroup or .zarray at '/{location.path}', "
-                    "so it is no Zarr store. For several stores, pass a glob such as '*.zarr'."
+                    "so it is no Zarr store. For several stores, pass a glob such as '*.zarr'. "
+                    f"{OTHER_READERS}"
                 )
             groups = sorted({posixpath.dirname(name) or "/" for name in names})
             raise ValueError(

@@ -21,7 +21,7 @@ import numpy as np
 
 from jax_sgmc_data.base.extras import import_extra
 from jax_sgmc_data.base.log import log
-from jax_sgmc_data.sources.files import File, expand_paths
+from jax_sgmc_data.sources.files import OTHER_READERS, File, expand_paths
 from jax_sgmc_data.sources.stamps import check_stamp, stamp
 
 Region = tuple[slice, ...]
@@ -135,7 +135,8 @@ def _on_disk(name: str, path: str = "") -> Location:
     except zipfile.BadZipFile as error:
         raise ValueError(
             f"{name} is neither a folder nor a whole zip file, so it is no Zarr store. If it is a "
-            "zip file that was cut short, copy it again. If it lies in a store, name the folder."
+            "zip file that was cut short, copy it again. If it lies in a store, name the folder. "
+            f"{OTHER_READERS}"
         ) from error
     location = Location(name, store, path, archive)
     if not path and location.node("") is None:  # A store that was zipped together with its folder.

@@ -14,6 +14,7 @@ from jax_sgmc_data.sources.chunked_column import ChunkedColumn
 from jax_sgmc_data.sources.codes import Coded, as_labels, code_columns, coded_text
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.concatenated import Concatenated
+from jax_sgmc_data.sources.hdf5.conventions import NULLABLE, check_none_masked
 from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.sources.sparse import SparseColumn
 from jax_sgmc_data.sources.zarr.arrays import ZarrChunks
@@ -106,14 +107,11 @@ def _sparse(catalog: Catalog, entry: Entry) -> Column:
 def _check_unmasked(catalog: Catalog, entry: Entry, chosen: list[Entry]) -> None:
     """Refuses the values of anndata's nullable column without its mask, if any are missing."""
     parent, name = posixpath.split(entry.path)
-    if name != "values" or catalog.encoding(parent) not in ("nullable-integer", "nullable-boolean"):
+    if name != "values" or catalog.encoding(parent) not in NULLABLE:
         return
     mask = posixpath.join(parent, "mask")
-    if mask not in [each.path for each in chosen] and (missing := catalog.values(mask)).any():
-        raise ValueError(
-            f"{catalog.label(entry)} has {missing.sum()} missing value(s), the first in row "
-            f"{missing.argmax()}. Add {mask!r} to fields, which is true in those rows."
-        )
+    if mask not in [each.path for each in chosen]:
+        check_none_masked(catalog.label(entry), mask, catalog.values(mask))
 
 
 def _warn_of_packing(catalog: Catalog, entry: Entry) -> None:

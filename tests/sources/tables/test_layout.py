@@ -51,6 +51,16 @@ def test_columns_keep_their_types(load):
     assert not columns
 
 
+def test_a_whole_decimal_in_a_matrix_is_exact_like_an_integer(load):
+    def column(*numbers):
+        return {"x": pa.array(map(decimal.Decimal, numbers), pa.decimal128(38, 0))}
+
+    assert lists(load(column(-3, 2**24), jsd.matrix("x"))) == [[-3], [2**24]]
+    assert read(load(column(2**24 + 1, 2**70), "x")).tolist() == [2**24 + 1, 2.0**70]
+    with pytest.raises(ValueError, match="holds 16777217, which float32 cannot hold exactly"):
+        read(load(column(1, 2**24 + 1), jsd.matrix("x")))
+
+
 def test_a_decimal_is_the_nearest_float64(load):
     values = [decimal.Decimal(i * 7919).scaleb(-3) for i in range(-20, 20)]
     np.testing.assert_array_equal(
@@ -136,7 +146,7 @@ def test_one_warning_lists_the_columns_that_are_left_out(load):
         (["Name"], {}, "no column 'Name'. Did you mean 'name'"),
         (["s.n"], {}, "Did you mean 's/n'"),
         ([], {}, "names no column"),
-        (jsd.matrix("x", "name"), {}, "'name' .* holds text, but a matrix"),
+        (jsd.matrix("x", "name"), {}, "'name' .* holds text or categories, but a matrix"),
         (["x"], {"missing": "skip"}, "missing must be one of"),
         (("x", "s/n"), {"missing": "mask"}, "list or a dict"),
         ({"a": "x", "a_mask": "x"}, {"missing": "mask"}, "a field 'a_mask'"),

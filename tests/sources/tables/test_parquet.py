@@ -155,6 +155,38 @@ def test_partitions_are_columns(writer, tmp_path):
         jsd.from_parquet(tmp_path / "data", "town")
 
 
+@pytest.mark.parametrize(
+    ("names", "values"),
+    [
+        (["01", "12"], [1, 12]),
+        (["0.5", "1e-05", "2"], [0.5, 1e-5, 2]),
+        (["false", "true"], [False, True]),
+        ([str(2**63 + 1), str(2**63 + 2)], [2**63 + 1, 2**63 + 2]),
+        (["250.0", "250.00", "401.9"], None),
+        (["01234", "1234"], None),
+        (["0x10", "17"], None),
+        (["12e4", "7e21"], None),
+        ([str(2**70), str(2**71)], None),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*holds text")
+def test_partitions_are_numbers_only_if_nothing_is_lost(tmp_path, names, values):
+    pd.DataFrame({"n": range(len(names)), "id": names}).to_parquet(tmp_path, partition_cols=["id"])
+    data = jsd.from_parquet(tmp_path, ["n", "id"])
+    rows = lists(data)
+    found = [x for _, x in sorted(zip(rows["n"], rows["id"], strict=True))]
+    assert (found if values else [data.categories["id"][x] for x in found]) == (values or names)
+
+
+def test_an_empty_part_without_a_suffix_is_not_passed_over_silently(tmp_path):
+    write(tmp_path / "000000_0", {"n": [1]})
+    for name in ("000001_0", "_SUCCESS", "notes.txt", "year_$folder$"):
+        (tmp_path / name).touch()
+    with pytest.warns(UserWarning, match="000001_0 is empty") as caught:
+        assert lists(jsd.from_parquet(tmp_path)) == {"n": [1]}
+    assert len(caught) == 1
+
+
 def test_a_partition_above_the_named_folder_is_loaded_only_by_name(tmp_path):
     one, two = (write_parts(tmp_path / f"rate={x}", {"n": [1]}) for x in (0.5, 2))
     assert lists(jsd.from_parquet(one)) == {"n": [1]}
