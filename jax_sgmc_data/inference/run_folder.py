@@ -19,6 +19,7 @@ import numpy as np
 
 from jax_sgmc_data.base.locking import LOCK_NAME, folder_lock
 from jax_sgmc_data.base.replacing import replacing
+from jax_sgmc_data.inference.data_summary import Summary, agree
 from jax_sgmc_data.inference.stored_trees import Leaf, Outline, leaves_of
 
 VERSION = 1
@@ -26,8 +27,6 @@ _VERSION_ENTRY = "jax_sgmc_data_run"
 _MANIFEST, _CHECKPOINT, _SAMPLES = "run.json", "checkpoint.npz", "samples"
 # What a folder can hold before its run begins: our own lock and leftovers, and the Finder's.
 _LITTER = (LOCK_NAME, f"{_MANIFEST}.*.partial", ".DS_Store")
-# Machines may round a map differently.
-_TOLERANCE = 1e-4
 
 _IN_WORDS = {
     "key": "another seed",
@@ -42,14 +41,14 @@ class Manifest(NamedTuple):
     Attributes:
         settings: The arguments of `run`, and the sizes and digests of its loader.
         batch: The outline of a batch.
-        batch_values: Some values of each field of one batch, by which other data is noticed.
+        batch_values: A summary of each field of some batches, by which other data is noticed.
         carry: The outline of the carry.
         output: The outline of one draw: the output of one step of all chains.
     """
 
     settings: dict[str, Any]
     batch: Outline
-    batch_values: list[list[float]]
+    batch_values: list[Summary]
     carry: Outline
     output: Outline
 
@@ -332,11 +331,7 @@ def _difference(found: Manifest, wanted: Manifest) -> str | None:
                 return f"another shape or type: {where} is {before}, not {now}"
     fields = zip(leaves_of(found.batch), found.batch_values, wanted.batch_values, strict=True)
     for field, values, others in fields:
-        if not np.allclose(values, others, _TOLERANCE, _TOLERANCE * _typical(values)):
+        if not agree(values, others):
             where = f" in field {field.name!r}" if field.name else ""
             return f"another dataset: its rows or its maps gave other values{where}"
     return None
-
-
-def _typical(values: list[float]) -> float:
-    return float(np.median(np.abs(values))) if values else 0.0

@@ -30,8 +30,15 @@ from jax_sgmc_data.inference.chains import (
     has_weak_types,
     team_of,
 )
+from jax_sgmc_data.inference.data_summary import summarize
 from jax_sgmc_data.inference.run_folder import Checkpoint, Manifest, RunFolder, RunWriter
-from jax_sgmc_data.inference.stored_trees import leaves_of, outline_of, plain, rebuild, with_keys
+from jax_sgmc_data.inference.stored_trees import (
+    leaves_of,
+    outline_of,
+    plain,
+    rebuild,
+    with_keys,
+)
 from jax_sgmc_data.loaders import processes
 from jax_sgmc_data.loaders.loader import Loader, plan_and_store
 from jax_sgmc_data.loaders.placement import Placement, to_host
@@ -45,9 +52,6 @@ _MOST_STEPS = 2**62
 _ROUND_SECONDS = 0.25
 _SHORTEST_ROUND_SECONDS = 0.02
 _MOST_GROWTH = 32
-# How much of one batch the folder keeps, to know the data again. Both are part of its format.
-_SAMPLED_VALUES = 32
-_MOST_COLUMNS = 4096
 
 _SHARED_FOLDER = "Give every process the same folder, on a file system that they share."
 
@@ -345,7 +349,6 @@ def _describe(loader: Loader, settings: Settings, key: np.ndarray) -> Manifest:
     """The manifest of a call, but for the carry and the output, whose types the step decides."""
     plan, _ = plan_and_store(loader)
     order, dataset = np.asarray(plan.digests).tolist()
-    _, (batch, _) = loader.get_batch(loader.init_state(0), information=True, count=1)
     facts = {
         "key": key.tolist(),
         **dataclasses.asdict(settings),
@@ -356,21 +359,7 @@ def _describe(loader: Loader, settings: Settings, key: np.ndarray) -> Manifest:
         "parts": plan.whole.parts,
         "first_slot": 0 if plan.first_slot is None else int(plan.first_slot[0]),
     }
-    values = [_some_values(to_host(field)) for field in jax.tree.leaves(plain(batch))]
-    return Manifest(facts, outline_of(spec_of(plain(batch), 1)), values, None, None)
-
-
-def _some_values(field: np.ndarray) -> list[float]:
-    """Evenly spaced values and, since those miss most columns of a table, each column's mean."""
-
-    def finite(values: np.ndarray) -> np.ndarray:  # JSON has no other numbers.
-        return np.nan_to_num(values.real.astype(np.float64), posinf=0, neginf=0)
-
-    if field.size <= _SAMPLED_VALUES:
-        return finite(field.ravel()).tolist()
-    places = np.linspace(0, field.size - 1, _SAMPLED_VALUES).astype(np.int64)
-    columns = finite(field.reshape(-1, field.shape[-1])[:, :_MOST_COLUMNS])
-    return finite(field.ravel()[places]).tolist() + (columns / len(columns)).sum(axis=0).tolist()
+    return Manifest(facts, *summarize(loader), None, None)
 
 
 def _check_processes_agree(

@@ -123,7 +123,7 @@ def _container(node: Any, keys: Sequence[Any]) -> dict[str, Any]:
         name = f"{kind.__module__}:{kind.__name__}"
         return {"container": "named tuple", "class": name, "keys": [key.name for key in keys]}
     if all(isinstance(key, DictKey) for key in keys):
-        simple = all(isinstance(key.key, str | int) for key in keys)
+        simple = all(isinstance(key.key, str | int | float) for key in keys)
         return {
             "container": "dict" if kind is dict and simple else "ordered dict",
             "keys": [key.key if simple else str(key.key) for key in keys],

@@ -121,10 +121,46 @@ def test_a_change_in_any_one_column_is_noticed(tmp_path):
 
 
 def test_the_values_that_stand_for_the_data_never_change(tmp_path):
-    rows = np.arange(63.0).reshape(21, 3)
-    sample(jsd.DeviceLoader(rows, 21, order=jsd.Sequential()), tmp_path, steps=0)
+    rows = np.stack([np.arange(2000.0), np.full(2000, -2), np.full(2000, np.inf)], axis=1)
+    sample(jsd.DeviceLoader(rows, 205, order=jsd.Sequential()), tmp_path, steps=0)
     (values,) = json.loads((tmp_path / "run.json").read_text())["batch_values"]
-    assert values == pytest.approx([*range(0, 63, 2), 30, 31, 32])
+    expected = [[512, 2, 0], [512, -2, 0], [171, 0, 0], [0, -2, 0], [0, 0, 1025]]
+    np.testing.assert_allclose(values, expected, atol=1e-9)
+
+
+def rare_labels(seed):
+    return np.random.default_rng(seed).random(2000) < 0.01
+
+
+NOISE = np.random.default_rng(0).normal(size=(2000, 5)).astype(np.float32)
+UNLIKE_SCALES = NOISE + np.float32([1e5, 1e5, 1e5, 0, 0])
+WITH_GAPS = np.where(NOISE > 0, NOISE, np.nan)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (UNLIKE_SCALES, UNLIKE_SCALES * np.float32([1, 1, 1, 1, 2])),
+        *((rare_labels(seed), rare_labels(seed + 1)) for seed in (0, 2, 4)),
+        (WITH_GAPS, np.nan_to_num(WITH_GAPS)),
+        (NOISE * np.complex64(1 + 1j), NOISE * np.complex64(1 - 1j)),
+    ],
+)
+def test_other_data_that_looks_much_the_same_is_noticed(tmp_path, first, second):
+    def go_on(rows, steps):
+        return jsd.run(
+            jsd.DeviceLoader(rows, 32), lambda *_: (None, 0), None, tmp_path, steps=steps
+        )
+
+    go_on(first, 2)
+    with pytest.raises(ValueError, match="another dataset"):
+        go_on(second, 4)
+    assert go_on(first, 4).steps == 4
+
+
+def test_numbers_as_keys_stay_numbers(loader, tmp_path):
+    jsd.run(loader, lambda *_: (None, {0.05: 1, 0.95: 2}), None, tmp_path, steps=1)
+    assert_same(jsd.open_run(tmp_path).samples, {0.05: np.int32([1]), 0.95: np.int32([2])})
 
 
 def test_the_same_rows_may_come_from_other_storage(loader, tmp_path):
