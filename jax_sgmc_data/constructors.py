@@ -1,5 +1,6 @@
 """The functions that make a `Dataset`: from stored rows, or from other datasets."""
 
+import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -271,7 +272,17 @@ def concatenate(datasets: Iterable[Any]) -> Dataset:
     """
     if not isinstance(datasets, Iterable):
         raise TypeError("concatenate takes a list of datasets, as in concatenate([first, second]).")
-    return Dataset(joined(_pipelines("concatenate", datasets)))
+    parts = _pipelines("concatenate", datasets)
+    whole = joined(parts)
+    if clashing := [x for x in parts[0].table.categories if x not in whole.table.categories]:
+        where = f" of {clashing}" * any(clashing)  # A row that is one array has no name.
+        warnings.warn(
+            f"the codes{where} stand for other labels in each part. Unless the parts' maps "
+            "renumber or drop them, one code now has two meanings. Pass all the files or rows to "
+            "one constructor, which numbers them together, and take the parts from that.",
+            stacklevel=2,
+        )
+    return Dataset(whole)
 
 
 def _pipelines(name: str, datasets: Iterable[Any]) -> list[Pipeline]:

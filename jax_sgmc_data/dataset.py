@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -153,6 +154,13 @@ class Dataset:
         lots = Lots(len(self), self._groups(groups), seed)
         ends = [round(math.fsum(fractions[:i]) * lots.count) for i in range(len(fractions))]
         ends = [min(end, lots.count) for end in ends] + [lots.count]
+        is_empty = [x > 0 and ends[i] == ends[i + 1] for i, x in enumerate(fractions)]
+        if groups is not None and any(is_empty):
+            warnings.warn(
+                f"part {is_empty.index(True)} of this split is empty, because the fractions count "
+                f"groups, and there are only {lots.count}. Raise its fraction.",
+                stacklevel=2,
+            )
         step = f"split({list(map(float, fractions))}, {seed})"
         parts = (lots.between(start, stop) for start, stop in itertools.pairwise(ends))
         return tuple(self._view(rows, f"{step}[{i}]", name) for i, (rows, name) in enumerate(parts))

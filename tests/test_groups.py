@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from numpy.dtypes import StringDType
 
 import jax_sgmc_data as jsd
 from tests.support import Counting, assert_same, draw, run_batches
@@ -120,6 +121,8 @@ def test_weighted_cores_sum_to_the_total_over_an_epoch(make_loader):
         (["a"] * 13 + [None], r"groups\[13\] is None"),
         (["a"] * 13 + [np.nan], r"groups\[13\] is nan"),
         (pd.array(["a"] * 13 + [None], "string"), r"groups\[13\] is <NA>"),
+        (np.array(["a"] * 13 + [np.nan], StringDType(na_object=np.nan)), r"groups\[13\] is nan"),
+        (np.array(["a"] * 13 + [None], StringDType(na_object=None)), r"groups\[13\] is None"),
         (np.ma.masked_equal(IDS, 9), "masked"),
         (IDS[:, None], "one entry a row"),
     ],
@@ -127,6 +130,24 @@ def test_weighted_cores_sum_to_the_total_over_an_epoch(make_loader):
 def test_bad_ids_are_refused(groups, error):
     with pytest.raises(ValueError, match=error):
         table().group_by(groups)
+
+
+def test_a_number_and_its_text_do_not_become_one_group():
+    with pytest.raises(TypeError, match="mix types"):
+        jsd.from_arrays(np.arange(3)).group_by([1, "1", 2])
+
+
+def test_a_part_with_no_group_gets_a_warning():
+    with pytest.warns(UserWarning, match="part 1 of this split is empty.* only 3"):
+        parts = jsd.from_arrays(np.arange(6)).split([0.9, 0.1], 0, groups=np.arange(6) // 2)
+    assert list(map(len, parts)) == [6, 0]
+
+
+@pytest.mark.parametrize("method", ["map", "map_host"])
+def test_ids_that_clash_behind_maps_get_a_warning(method):
+    first, second = (jsd.from_table(pd.DataFrame({"id": list(x)}), ["id"]) for x in ("ab", "cd"))
+    with pytest.warns(UserWarning, match=r"codes of \['id'\] stand for other labels"):
+        jsd.concatenate([first, getattr(second, method)(lambda row: {"id": row["id"] * 1})])
 
 
 def test_float_ids_that_rounding_may_have_merged_are_refused():

@@ -38,13 +38,16 @@ def group_rows(name: str, given: Any, kind: str) -> Groups:
     """The groups of the ids in the argument `name`. Errors call a group a `kind`."""
     ids = known(name, given)
     if ids.ndim != 1 or not ids.size:
-        raise ValueError(
-            f"{name} must have one entry a row, but have shape {ids.shape}. Flatten a column "
-            "with ravel(), and turn one-hot labels into numbers with argmax(axis=1)."
+        advice = (ids.ndim > 1) * (
+            " Flatten a column with ravel(), and turn one-hot labels into numbers with "
+            "argmax(axis=1). For ids of several columns, use np.unique(ids, axis=0, "
+            "return_inverse=True)[1]."
         )
-    # NumPy turns a NaN in a list of strings into text.
+        raise ValueError(f"{name} must have one entry a row, but have shape {ids.shape}.{advice}")
+    # NumPy turns a NaN or a number in a list of strings into text.
     is_list_of_text = isinstance(given, list | tuple) and ids.dtype.kind in "SU"
-    if (row := _first_missing(np.array(given, object) if is_list_of_text else ids)) is not None:
+    is_typed = not is_list_of_text and not hasattr(ids.dtype, "na_object")
+    if (row := _first_missing(ids if is_typed else np.array(given, object))) is not None:
         raise MissingIdError(
             f"{name}[{row}] is {ids[row]}, but every row needs a {kind}, or the rows cannot be "
             "sorted. Give those without one a label of their own, or leave them out."
@@ -57,6 +60,11 @@ def group_rows(name: str, given: Any, kind: str) -> Groups:
         ) from error
     ids = ids if members is None else ids[members]
     bounds = np.concatenate([[0], np.flatnonzero(ids[1:] != ids[:-1]) + 1, [len(ids)]])
+    if is_list_of_text and len(set(np.array(given, object).tolist())) > len(bounds) - 1:
+        raise TypeError(
+            f"{name} mix types, so that two such as 1 and '1' would become one {kind}. Use only "
+            "numbers or only strings."
+        )
     return Groups(ids[bounds[:-1]], members, bounds)
 
 

@@ -106,8 +106,8 @@ def exactly(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if changed.any():
         raise ValueError(
             f"{name} holds {values[changed][0]}, which {dtype} cannot hold exactly. Make it a "
-            "field of its own, with an integer type in every file, or give its matrix a wider "
-            "dtype=."
+            "field of its own, with an integer type wherever it is stored, or give its matrix a "
+            "wider dtype=."
         )
     return result
 

@@ -31,6 +31,15 @@ def places_of_each(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     return ((label, places[part]) for label, part in groups)
 
 
+class LocalLabels(tuple[str, ...]):
+    """Labels that name things within some `files`. In other files, the same names are other things.
+
+    An HDF5 file's `episode_0` is one of these, where a label such as "cat" is not.
+    """
+
+    files: tuple[str, ...] = ()
+
+
 def joint_categories(parts: Sequence[Table], recoded: bool = False) -> dict[str, tuple[Any, ...]]:
     """The labels of tables that are joined. Refuses those in which a code would mean two things.
 
@@ -42,15 +51,15 @@ def joint_categories(parts: Sequence[Table], recoded: bool = False) -> dict[str,
     for number, part in enumerate(parts):
         for name, labels in part.categories.items():
             known = found.setdefault(name, labels)
-            merged = labels if labels == known else _merged(known, labels)
+            merged = _merged(known, labels)
             if merged is not None:
                 found[name] = merged
             elif recoded:
                 unknown.add(name)
             else:
                 raise ValueError(
-                    f"field {name!r} has the categories {list(labels)!r:.200} in part {number}, "
-                    f"but {list(known)!r:.200} in an earlier one, so one code could stand for two "
+                    f"field {name!r} has the categories {_shown(labels)} in part {number}, "
+                    f"but {_shown(known)} in an earlier one, so one code could stand for two "
                     "labels. Pass all the files or rows to one constructor, which numbers them "
                     "together, and take the parts from that."
                 )
@@ -73,11 +82,20 @@ def _check_same_order(parts: Sequence[Table]) -> None:
 
 def _merged(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """The labels of both, if they differ only in codes that one of them does not use."""
+    if isinstance(first, LocalLabels) and isinstance(second, LocalLabels):
+        return first if (first, first.files) == (second, second.files) else None
+    if first == second:
+        return first
     pairs = list(itertools.zip_longest(first, second))
     merged = tuple(b if a is None else a for a, b in pairs)
     used = [label for label in merged if label is not None]
     agree = all(a is None or b is None or a == b for a, b in pairs)
     return merged if agree and len(set(used)) == len(used) else None
+
+
+def _shown(labels: tuple[Any, ...]) -> str:
+    files = f" of {', '.join(labels.files):.200}" if isinstance(labels, LocalLabels) else ""
+    return f"{list(labels)!r:.200}{files}"
 
 
 class Concatenated(Derived):

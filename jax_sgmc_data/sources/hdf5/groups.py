@@ -6,6 +6,7 @@ examined once, by its first dataset, and read as one column. A dataset that is l
 a kind of its own, and is read like that of any other file.
 """
 
+import collections
 import dataclasses
 import fnmatch
 import math
@@ -25,6 +26,7 @@ from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.sources.choice import Matrix
 from jax_sgmc_data.sources.columns import Column, Columns
+from jax_sgmc_data.sources.concatenated import LocalLabels
 from jax_sgmc_data.sources.files import natural_order
 from jax_sgmc_data.sources.hdf5 import conventions, meaning
 from jax_sgmc_data.sources.hdf5.agreement import Agreement
@@ -68,13 +70,16 @@ def joined_table(
                 Catalog(origin.name, root, group, axis)  # Raises if there is no such group.
                 base = absolute(root.name, group.lstrip("/"))
                 paths = [x for each in patterns for x in _matches(origin, root.file, base, each)]
+                _check_once_each(origin, paths)
                 bar.total += len(paths)
                 for _ in joiner.add_file(origin, root.file, paths):
                     bar.update()
             own = [path.removeprefix(f"{base.rstrip('/')}/") for path in paths]
             names += own
             labels += own if len(origins) == 1 else [f"{origin.name}:{name}" for name in own]
-    tree = joiner.columns(pad_to, labels)
+    local = LocalLabels(labels)
+    local.files = tuple(origin.file.path if origin.file else origin.name for origin in origins)
+    tree = joiner.columns(pad_to, local)
     table = Columns(tree, fingerprints.joined(names, np.array(joiner.lengths)))
     table.close()
     return table, joiner.doubts()
@@ -132,6 +137,16 @@ def _matches(origin: Origin, file: h5py.File, base: str, pattern: str) -> list[s
             "part of one name, as in join='data/demo_*'."
         )
     return sorted(paths, key=natural_order)
+
+
+def _check_once_each(origin: Origin, paths: list[str]) -> None:
+    """A copy of a group would count as another, and could land on the other side of a split."""
+    for path, count in collections.Counter(paths).most_common(1):
+        if count > 1:
+            raise ValueError(
+                f"join names {origin.name}:{path} {count} times. Use names and globs that do not "
+                "overlap."
+            )
 
 
 def _group_id(origin: Origin, file: h5py.File, path: str) -> h5g.GroupID:
@@ -294,7 +309,7 @@ class _Joiner:
         for (each, _), kind in kinds.items():
             self._add_kind(origin, file, each, kind)
 
-    def columns(self, pad_to: Any, labels: list[str]) -> PyTree:
+    def columns(self, pad_to: Any, labels: LocalLabels) -> PyTree:
         """The pytree of columns, with their masks and the groups' numbers."""
         extents = Extents(self.lengths)
         if not extents.total:

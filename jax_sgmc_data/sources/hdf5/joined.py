@@ -165,10 +165,10 @@ class _Mask(Column):
 class GroupNumbers(Column):
     """The number of each row's group. Its labels are the groups' names."""
 
-    def __init__(self, groups: Extents, labels: Sequence[str]) -> None:
+    def __init__(self, groups: Extents, labels: tuple[str, ...]) -> None:
         self.name, self.length = "field 'group'", groups.total
         self.spec = jax.ShapeDtypeStruct((), np.int32)
-        self.labels = tuple(labels)
+        self.labels = labels
         self._groups = groups
 
     def take(self, indices: np.ndarray) -> np.ndarray:

@@ -110,7 +110,8 @@ def test_codes_that_a_map_has_made_agree_can_be_concatenated(paths):
     write_cells(paths[0], pd.Categorical(["T", "B"], ["T", "B"]))
     write_cells(paths[1], pd.Categorical(["T", "B"], ["B", "T"]))
     first, second = (jsd.from_hdf5(path, "obs/kind/codes") for path in paths)
-    data = jsd.concatenate([first, second.map(lambda code: 1 - code)])
+    with pytest.warns(UserWarning, match="Unless the parts' maps renumber"):
+        data = jsd.concatenate([first, second.map(lambda code: 1 - code)])
     assert (everything(data).tolist(), data.categories) == ([0, 1, 0, 1], {})
 
 

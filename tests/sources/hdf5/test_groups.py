@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import os
+import pickle
 
 import anndata
 import h5py
@@ -263,3 +264,21 @@ def test_splits_and_columns_are_not_like_groups(path):
     cells = pd.DataFrame({f"k{i}": pd.Categorical(["a", "b"]) for i in range(6)}, index=["u", "v"])
     anndata.AnnData(X[:2], cells).write_h5ad(path)
     assert proposal(path) is None
+
+
+def test_groups_of_one_name_in_two_files_never_become_one(tmp_path):
+    paths = [write(tmp_path / name, {"ep0/x": [1, 2], "ep1/x": [3]}) for name in ("a.h5", "b.h5")]
+    first, again, second = (jsd.from_hdf5(path, join="*") for path in (paths[0], *paths))
+    for other in (second, second.take(2).cache(), pickle.loads(pickle.dumps(second))):
+        with pytest.raises(ValueError, match=r"'ep1'\] of .*b\.h5 in part 1.*one constructor"):
+            jsd.concatenate([first, other])
+    assert len(jsd.from_hdf5(paths, join="*").group_by("group")) == 4
+    whole = jsd.concatenate([first.take(1), again.skip(1)])
+    assert whole.categories == {"group": ["ep0", "ep1"]}
+    assert whole.group_by("group").read([0]).rows["x"].tolist() == [[1, 2]]
+
+
+def test_a_group_that_is_named_twice_is_refused(tmp_path):
+    path = write(tmp_path / "a.h5", {"ep0/x": [1, 2], "ep1/x": [3]})
+    with pytest.raises(ValueError, match=r"a\.h5:/ep0 2 times"):
+        jsd.from_hdf5(path, join=["ep0", "ep*"])
