@@ -95,7 +95,11 @@ class Catalog:
         ]
         if faults:
             raise ValueError(f"{faults[0]}. {self._advice(entries)}")
-        self._check_masks_are_chosen(entries)
+        conventions.check_masks_are_chosen(
+            {entry.path: self.label(entry) for entry in entries},
+            encoding=lambda path: conventions.text(self._get(path), "encoding-type"),
+            read=lambda path: self._get(path)[()],
+        )
         return tree
 
     def entries(self, name: str = ".") -> dict[str, Entry]:
@@ -120,16 +124,6 @@ class Catalog:
 
     def length(self, entry: Entry) -> int:
         return entry.length
-
-    def _check_masks_are_chosen(self, entries: list[Entry]) -> None:
-        chosen = {entry.path for entry in entries}
-        for entry in entries:
-            parent, name = posixpath.split(entry.path)
-            mask = absolute(parent, "mask")
-            if name != "values" or mask in chosen:
-                continue
-            if conventions.text(self._get(parent), "encoding-type") in conventions.NULLABLE:
-                conventions.check_none_masked(self.label(entry), mask, self._get(mask)[()])
 
     def _named(self, name: str) -> PyTree:
         path = absolute(self._base, name)

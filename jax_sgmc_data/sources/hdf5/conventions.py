@@ -1,6 +1,7 @@
 """How MATLAB, netCDF, PyTables, anndata and 10x lay out what they store."""
 
 import posixpath
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import h5py
@@ -14,9 +15,8 @@ ENCODING = ("scale_factor", "add_offset", "_Unsigned", *MISSING)
 
 MATLAB_GROUPS = ("#refs#", "#subsystem#")
 SPARSE_PARTS = ("data", "indices", "indptr")
-
-NULLABLE = ("nullable-integer", "nullable-boolean")
-"""The encodings of anndata's groups of `values` and a `mask`."""
+# The encodings of anndata's groups of `values` and a `mask`.
+_NULLABLE = ("nullable-integer", "nullable-boolean")
 
 
 class SparseLayout(NamedTuple):
@@ -63,13 +63,27 @@ def is_categorical(node: Any) -> bool:
     return isinstance(node, h5py.Group) and text(node, "encoding-type") == "categorical"
 
 
-def check_none_masked(label: str, mask_path: str, mask: np.ndarray) -> None:
-    """Refuses the `values` of a `NULLABLE` group that are chosen alone, if any are missing."""
-    if mask.any():
-        raise ValueError(
-            f"{label} has {mask.sum()} missing value(s), the first in row {mask.argmax()}. Add "
-            f"{mask_path!r} to fields, which is true in those rows."
-        )
+def check_masks_are_chosen(
+    chosen: Mapping[str, str],
+    encoding: Callable[[str], str | None],
+    read: Callable[[str], np.ndarray],
+) -> None:
+    """Refuses the values of anndata's nullable column without its mask, if any are missing.
+
+    Args:
+        chosen: What errors call each field, by its path in an HDF5 file or a Zarr store.
+        encoding: Gives the `encoding-type` of the group at a path.
+        read: Gives all values of the array at a path.
+    """
+    for path, label in chosen.items():
+        parent, name = posixpath.split(path)
+        mask = posixpath.join(parent, "mask")
+        is_alone = name == "values" and mask not in chosen
+        if is_alone and encoding(parent) in _NULLABLE and (missing := read(mask)).any():
+            raise ValueError(
+                f"{label} has {missing.sum()} missing value(s), the first in row "
+                f"{missing.argmax()}. Add {mask!r} to fields, which is true in those rows."
+            )
 
 
 def is_bookkeeping(path: str, node: Any) -> bool:

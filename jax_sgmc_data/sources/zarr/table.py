@@ -14,7 +14,7 @@ from jax_sgmc_data.sources.chunked_column import ChunkedColumn
 from jax_sgmc_data.sources.codes import Coded, as_labels, code_columns, coded_text
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.concatenated import Concatenated
-from jax_sgmc_data.sources.hdf5.conventions import NULLABLE, check_none_masked
+from jax_sgmc_data.sources.hdf5.conventions import check_masks_are_chosen
 from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.sources.sparse import SparseColumn
 from jax_sgmc_data.sources.zarr.arrays import ZarrChunks
@@ -56,8 +56,8 @@ def zarr_table(stores: Any, fields: Any, group: str, axis: int) -> Table:
 
 def _fields(catalog: Catalog, tree: PyTree) -> list[Column | Coded]:
     entries = jax.tree.leaves(tree)
-    for entry in entries:
-        _check_unmasked(catalog, entry, entries)
+    chosen = {entry.path: catalog.label(entry) for entry in entries}
+    check_masks_are_chosen(chosen, catalog.encoding, catalog.values)
     return [_field(catalog, entry) for entry in entries]
 
 
@@ -102,16 +102,6 @@ def _sparse(catalog: Catalog, entry: Entry) -> Column:
             f"indptr of {len(starts)} entries. Save it again."
         )
     return SparseColumn(name, entry.shape[1 - catalog.axis % 2], starts, places, values)
-
-
-def _check_unmasked(catalog: Catalog, entry: Entry, chosen: list[Entry]) -> None:
-    """Refuses the values of anndata's nullable column without its mask, if any are missing."""
-    parent, name = posixpath.split(entry.path)
-    if name != "values" or catalog.encoding(parent) not in NULLABLE:
-        return
-    mask = posixpath.join(parent, "mask")
-    if mask not in [each.path for each in chosen]:
-        check_none_masked(catalog.label(entry), mask, catalog.values(mask))
 
 
 def _warn_of_packing(catalog: Catalog, entry: Entry) -> None:
