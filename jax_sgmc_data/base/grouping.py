@@ -46,8 +46,8 @@ def group_rows(name: str, given: Any, kind: str) -> Groups:
         raise ValueError(f"{name} must have one entry a row, but have shape {ids.shape}.{advice}")
     # NumPy turns a NaN or a number in a list of strings into text.
     is_list_of_text = isinstance(given, list | tuple) and ids.dtype.kind in "SU"
-    is_typed = not is_list_of_text and not hasattr(ids.dtype, "na_object")
-    if (row := _first_missing(ids if is_typed else np.array(given, object))) is not None:
+    as_given = np.array(given, object) if is_list_of_text else ids
+    if (row := _first_missing(as_given)) is not None:
         raise MissingIdError(
             f"{name}[{row}] is {ids[row]}, but every row needs a {kind}, or the rows cannot be "
             "sorted. Give those without one a label of their own, or leave them out."
@@ -60,7 +60,7 @@ def group_rows(name: str, given: Any, kind: str) -> Groups:
         ) from error
     ids = ids if members is None else ids[members]
     bounds = np.concatenate([[0], np.flatnonzero(ids[1:] != ids[:-1]) + 1, [len(ids)]])
-    if is_list_of_text and len(set(np.array(given, object).tolist())) > len(bounds) - 1:
+    if is_list_of_text and len(set(as_given)) > len(bounds) - 1:
         raise TypeError(
             f"{name} mix types, so that two such as 1 and '1' would become one {kind}. Use only "
             "numbers or only strings."
@@ -70,7 +70,7 @@ def group_rows(name: str, given: Any, kind: str) -> Groups:
 
 def _first_missing(ids: np.ndarray) -> int | None:
     """The first None, or value that does not equal itself: NaN, NaT or pandas's NA."""
-    if ids.dtype == object:
+    if ids.dtype == object or hasattr(ids.dtype, "na_object"):  # NumPy's strings can have one.
         plain = (bool, np.bool_)
         odd = (x is None or not isinstance(same := x == x, plain) or not same for x in ids)
         return next((row for row, is_missing in enumerate(odd) if is_missing), None)

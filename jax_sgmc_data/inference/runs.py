@@ -32,13 +32,7 @@ from jax_sgmc_data.inference.chains import (
 )
 from jax_sgmc_data.inference.data_summary import summarize
 from jax_sgmc_data.inference.run_folder import Checkpoint, Manifest, RunFolder, RunWriter
-from jax_sgmc_data.inference.stored_trees import (
-    leaves_of,
-    outline_of,
-    plain,
-    rebuild,
-    with_keys,
-)
+from jax_sgmc_data.inference.stored_trees import leaves_of, outline_of, plain, rebuild, with_keys
 from jax_sgmc_data.loaders import processes
 from jax_sgmc_data.loaders.loader import Loader, plan_and_store
 from jax_sgmc_data.loaders.placement import Placement, to_host
