@@ -17,7 +17,6 @@ import argparse
 import calendar
 import importlib.metadata
 import math
-import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -66,12 +65,15 @@ def main(argv: list[str] | None = None) -> None:
     step = sgld_step(model, gradient, step_size=0.05 / (1 + len(names) / args.batch_size))
 
     folder = args.out / "demo_runs"
-    shutil.rmtree(folder, ignore_errors=True)  # Or the chains of the last demo would go on.
     options = {"seed": args.seed, "chains": CHAINS, "burn_in": BURN_IN, "thin": THIN}
     steps = BURN_IN + args.samples * THIN
-    stopped = jsd.run(loader, step, start, folder / "resumed", steps=steps // 2, **options)
+    stopped = jsd.run(
+        loader, step, start, folder / "resumed", steps=steps // 2, overwrite=True, **options
+    )
     run = jsd.run(loader, step, start, folder / "resumed", steps=steps, **options)  # It goes on.
-    unbroken = jsd.run(loader, step, start, folder / "unbroken", steps=steps, **options)
+    unbroken = jsd.run(
+        loader, step, start, folder / "unbroken", steps=steps, overwrite=True, **options
+    )
     beta = run.samples["beta"]
     if not np.array_equal(beta, unbroken.samples["beta"]):
         sys.exit("The samples of the resumed chains differ from those of unbroken ones.")

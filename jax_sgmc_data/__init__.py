@@ -32,7 +32,7 @@ from jax_sgmc_data.sources.source import Source
 from jax_sgmc_data.standard import load
 from jax_sgmc_data.transforms.segments import Segment
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BlockShuffle",

@@ -13,7 +13,7 @@ import numpy as np
 from jax_sgmc_data import checking
 from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.arguments import known, row_numbers, whole_number
-from jax_sgmc_data.base.fields import PyTree, describe, field_path
+from jax_sgmc_data.base.fields import PyTree, describe, device_spec, field_path, spec_of
 from jax_sgmc_data.base.frozen import replaced
 from jax_sgmc_data.base.grouping import Groups
 from jax_sgmc_data.inference.moments import moments
@@ -36,8 +36,9 @@ from jax_sgmc_data.transforms.stages import (
     Stage,
     cast_to,
     dtype_of_each,
+    followed_by,
 )
-from jax_sgmc_data.transforms.views import Lookup, Permutation, Selection
+from jax_sgmc_data.transforms.views import AllBut, Lookup, Permutation, Selection
 
 T = TypeVar("T")
 
@@ -68,7 +69,7 @@ class Dataset:
     @property
     def spec(self) -> PyTree:
         """The shapes and types of one row, as a pytree of `jax.ShapeDtypeStruct`."""
-        return jax.tree.map(lambda field: field, self._spec)
+        return spec_of(self._spec)
 
     @property
     def chunk_rows(self) -> int | None:
@@ -104,7 +105,8 @@ class Dataset:
         """The mean and standard deviation over all rows, after the maps, in one pass.
 
         Both are shaped like a row and hold float64 NumPy arrays, except that a complex field has
-        a complex128 mean. The deviation divides by the number of rows, as `np.std` does.
+        a complex128 mean. The deviation divides by the number of rows, as `np.std` does. Values
+        that a field `<name>_mask` or a `Segment`'s mask marks as false are left out.
 
         >>> mean, std = jsd.from_arrays({"x": np.uint8([[250, 1], [254, 1]])}).moments()
         >>> mean["x"].tolist(), std["x"].tolist()
@@ -141,6 +143,7 @@ class Dataset:
         """Random, disjoint parts that hold every row between them, each in this dataset's order.
 
         With `groups`, as for `group_by`, each group stays whole, and the fractions count groups.
+        Windows or segments that overlap need `groups` that keep them together.
 
         >>> [len(part) for part in jsd.from_arrays(np.arange(10)).split([0.8, 0.2], seed=0)]
         [8, 2]
@@ -151,7 +154,7 @@ class Dataset:
                 f"fractions must be a list of numbers that sum to 1, such as [0.8, 0.2], but is "
                 f"{fractions!r}."
             )
-        lots = Lots(len(self), self._groups(groups), seed)
+        lots = Lots(self._pipeline.table, self._groups(groups), seed)
         ends = [round(math.fsum(fractions[:i]) * lots.count) for i in range(len(fractions))]
         ends = [min(end, lots.count) for end in ends] + [lots.count]
         is_empty = [x > 0 and ends[i] == ends[i + 1] for i, x in enumerate(fractions)]
@@ -173,14 +176,14 @@ class Dataset:
         >>> [(len(train), len(test)) for train, test in jsd.from_arrays(np.arange(7)).folds(3, 0)]
         [(5, 2), (5, 2), (4, 3)]
         """
-        lots = Lots(len(self), self._groups(groups), seed)
+        lots = Lots(self._pipeline.table, self._groups(groups), seed)
         if whole_number("k", k, 2) > lots.count:
             units = "rows" if groups is None else "groups"
             raise ValueError(f"k is {k}, but there are only {lots.count} {units}. Use fewer folds.")
         pairs = []
         for i in range(k):
             test, name = lots.between(i * lots.count // k, (i + 1) * lots.count // k)
-            train = np.delete(np.arange(len(self)), test)
+            train = AllBut(len(self), test)
             step = f"folds({k}, {seed})[{i}]"
             training = self._view(train, f"{step}[0]", fingerprints.all_but(name))
             pairs.append((training, self._view(test, f"{step}[1]", name)))
@@ -200,6 +203,7 @@ class Dataset:
         """Rows of `length` consecutive rows, each `stride` after the last. A short end is left out.
 
         With `groups`, as for `group_by`, no window crosses a group, and a short group has none.
+        Nor does a window cross a row that `missing="drop"` left out.
 
         >>> jsd.from_arrays(np.arange(6)).windows(3, stride=2).read([0, 1]).tolist()
         [[0, 1, 2], [2, 3, 4]]
@@ -282,8 +286,8 @@ class Dataset:
     ) -> "Dataset":
         """Computes all rows now, and keeps them in memory or in the folder `path`.
 
-        A cache on disk is used again while the views, the row count, the spec and `version` are
-        the same. It cannot see that a function or a stored value has changed: raise `version`.
+        A cache on disk is used again until its source, views, fields, labels or functions change.
+        A `version` stands in for the functions: they then count as changed only when it does.
         """
         table = cached(self._pipeline.evaluated("cache"), path, version)
         self._pipeline.table.close()
@@ -342,8 +346,14 @@ class Dataset:
         return Dataset(self._pipeline.then(step, table, stage))
 
     def _jax_map(self, method: str, fn: Callable[..., Any], random: bool) -> "Dataset":
-        stage = JaxMap(self._pipeline.stage, fn, random)
-        return self._then(fingerprints.function_step(method, fn), self._pipeline.table, stage)
+        step, new = fingerprints.function_step(method, fn), JaxMap(fn, random)
+        before = self._pipeline
+        # Only the new map is traced, or a chain of them would take quadratic time.
+        spec = new.result_for(
+            step, device_spec(self._spec) if before.stage is NO_MAPS else self._spec
+        )
+        pipeline = before.then(step, before.table, followed_by(before.stage, new))
+        return replaced(self, _pipeline=pipeline, _spec=spec)
 
     def _view(self, rows: Lookup, step: str, stored_as: str) -> "Dataset":
         table = Selection(self._pipeline.table, rows, stored_as)

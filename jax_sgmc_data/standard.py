@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_sgmc_data.base.replacing import replacing
+from jax_sgmc_data.base.replacing import local_path, replacing
 from jax_sgmc_data.dataset import Dataset
 from jax_sgmc_data.sources.held import array_table
 from jax_sgmc_data.transforms.pipeline import Pipeline
@@ -164,7 +164,7 @@ def load(
         raise ValueError(f"timeout must be a positive number of seconds, but is {timeout!r}.")
     if data_dir is None:
         data_dir = os.path.join(os.getenv("XDG_CACHE_HOME") or "~/.cache", "jax_sgmc_data", name)
-    folder = os.path.abspath(os.path.expanduser(data_dir))
+    folder = local_path(data_dir, "load")
     if os.path.isfile(folder):
         raise NotADirectoryError(f"data_dir is the file {folder}. Pass the folder that holds it.")
     _refuse_others(name, folder)

@@ -350,3 +350,46 @@ def test_blackjax_samples_the_posterior(sampler, centered):
     if sampler is csgld:
         energy = np.sum((Y - X @ MEAN) ** 2) / 2 + 2 * MEAN @ MEAN
         assert end.energy_pdf.argmax() == energy // 20 + 1
+
+
+def squares(mean, y):
+    return -((y - mean) ** 2) / 2
+
+
+@pytest.mark.parametrize("order", [jsd.Weighted(np.arange(50)), jsd.Sequential("drop")])
+def test_control_variates_refuse_an_order_that_leaves_out_rows(make_loader, order):
+    partial = make_loader(Y, 4, order=order)
+    with pytest.raises(ValueError, match="never draws some rows"):
+        ControlVariates(jnp.negative, squares, partial, 0.0)
+    gradient = ControlVariates(jnp.negative, squares, make_loader(Y, 4), 0.0)
+    with pytest.raises(ValueError, match="never draws some rows"):
+        gradient(1.0, partial.get_batch(partial.init_state(0), True)[1])
+
+
+def test_control_variates_know_their_rows_in_any_loader(make_loader):
+    gradient = ControlVariates(jnp.negative, squares, jsd.HostLoader(Y, 25), 0.0)
+
+    def estimates(data):
+        loader = make_loader(data, 5)
+        step = lambda _, batch, info, x: (None, gradient(1.0, (batch, info)))  # noqa: E731
+        return loader.scan(step, loader.init_state(0), None, steps=2)[2]
+
+    same = jsd.from_arrays(Y / 2).map(lambda y: 2 * y)
+    np.testing.assert_allclose(estimates(same), np.sum(Y - 1) - 1, rtol=1e-5)
+    for other in (np.where(np.arange(50) == 7, 0, Y), jsd.from_arrays(Y).map(jnp.sin)):
+        with pytest.raises(ValueError, match=r"another dataset.*other values"):
+            estimates(other)
+
+
+def test_control_variates_refuse_changed_weights(make_loader):
+    loader = make_loader(Y, 5)
+    gradient = ControlVariates(jnp.negative, squares, loader, 0.0)
+
+    def estimate(state, factor):
+        _, (batch, info) = loader.get_batch(state, True)
+        return gradient(1.0, (batch, info._replace(weight=info.weight * factor)))
+
+    with pytest.raises(ValueError, match="weight was changed"):
+        estimate(loader.init_state(0), 0.5)
+    found = [jax.jit(estimate)(loader.init_state(0), factor) for factor in (0.5, 1.0)]
+    assert np.isnan(found).tolist() == [True, False]

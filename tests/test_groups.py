@@ -1,6 +1,7 @@
 """Groups, segments, grouped windows, splits and folds, against plain loops over the groups."""
 
 import pickle
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -167,6 +168,105 @@ def test_a_masked_id_joins_no_other_group():
         data.split([0.5, 0.5], 0, groups="id")
     known = data.filter(lambda row: row["id_mask"]).group_by("id")
     assert known.read([0, 1]).mask.sum(axis=1).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("method", ["map", "map_host"])
+def test_a_masked_id_joins_no_other_group_under_another_name(method):
+    frame = pd.DataFrame({"id": pd.array([1, 2, None, 2], "Int64"), "x": [None, 1, 2, 3]})
+    data = jsd.from_table(frame, missing="mask")
+    with pytest.raises(ValueError, match="'who' is mapped from values that are missing"):
+        getattr(data, method)(lambda row: {"who": row["id"]}).skip(1).group_by("who")
+    own_group = getattr(data, method)(lambda row: {"who": row["id"] * row["id_mask"], **row})
+    assert len(own_group.group_by("who")) == 3
+
+
+def with_nulls(tmp_path, storage):
+    frame = pd.DataFrame({"t": range(8), "x": [0, 0, 0, None, None, 0, 0, 0]})
+    frame.to_parquet(tmp_path / "series.parquet", row_group_size=4)
+    if storage == "parquet":
+        return jsd.from_parquet(tmp_path / "series.parquet", missing="drop")
+    return jsd.from_table(frame, missing="drop")
+
+
+@pytest.mark.parametrize("storage", ["table", "parquet"])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda data: data,
+        lambda data: data.map_host(dict).map(dict).cache().take(6),
+        lambda data: jsd.concatenate([data.take(1), data.skip(1)]),
+        lambda data: jsd.zip(np.arange(6), data).map(lambda pair: pair[1]),
+    ],
+)
+def test_windows_and_segments_end_at_dropped_rows(tmp_path, storage, steps):
+    data = steps(with_nulls(tmp_path, storage))
+    windows, segments = data.windows(3), data.segments(2, buffer=1)
+    assert windows.read(np.arange(len(windows)))["t"].tolist() == [[0, 1, 2], [5, 6, 7]]
+    rows, mask, core = segments.read(np.arange(len(segments)))
+    found = [times[real].tolist() for times, real in zip(rows["t"], mask, strict=True)]
+    assert found == [[0, 1, 2], [1, 2], [5, 6, 7], [6, 7]]
+    assert rows["t"][core].tolist() == [0, 1, 2, 5, 6, 7]
+
+
+def test_dropped_rows_cut_the_windows_of_groups_but_no_whole_group(tmp_path):
+    data = with_nulls(tmp_path, "table")
+    windows = data.windows(2, groups=[0, 1, 0, 0, 1, 0])
+    assert windows.read(np.arange(len(windows)))["t"].tolist() == [[0, 2], [5, 7]]
+    assert len(data.group_by([0] * 6)) == 1
+    with pytest.raises(ValueError, match="between dropped rows, since the longest has 3"):
+        data.windows(4)
+
+
+SERIES = jsd.from_arrays(np.arange(40))
+
+
+@pytest.mark.parametrize(
+    "overlapping",
+    [
+        lambda: SERIES.windows(16),
+        lambda: SERIES.segments(4, buffer=1),
+        lambda: SERIES.windows(4, 2).shuffle(0).map(jnp.sum).cache().skip(1),
+        lambda: SERIES.windows(2).windows(2, stride=2),
+        lambda: jsd.zip(SERIES.skip(3), SERIES.windows(4)),
+        lambda: jsd.concatenate([SERIES.windows(4, 4), SERIES.windows(4, 3)]),
+    ],
+)
+def test_rows_that_overlap_are_not_split(overlapping):
+    data = overlapping()
+    with pytest.raises(ValueError, match="overlap, so a split would test on values"):
+        data.split([0.5, 0.5], 0)
+    with pytest.raises(ValueError, match="overlap, but are in different groups"):
+        data.folds(2, 0, groups=np.arange(len(data)) // 3)
+
+
+def test_windows_that_share_no_value_are_split():
+    ids = np.arange(40) // 10
+    by_series = jsd.from_arrays({"t": np.arange(40), "id": ids}).windows(4, groups=ids)
+    by_series = by_series.map(lambda window: {"t": window["t"], "id": window["id"][0]})
+    for parts in (
+        by_series.split([0.5, 0.5], 0, groups="id"),
+        by_series.select(np.arange(0, 28, 7)).split([0.5, 0.5], 0),
+        jsd.from_arrays({"t": np.arange(40)}).windows(4, 4).folds(2, 0)[0],
+    ):
+        train, test = (set(part.read(np.arange(len(part)))["t"].ravel()) for part in parts)
+        assert train
+        assert test
+        assert not train & test
+
+
+def test_leave_one_out_keeps_no_table_for_each_fold():
+    data = jsd.from_arrays(np.arange(3001)).skip(1)
+    tracemalloc.start()
+    try:
+        folds = data.folds(3000, 0)
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < 3000 * 4000
+    train, test = folds[7]
+    rows = train.read(np.arange(2999)).tolist()
+    assert rows == [x for x in range(1, 3001) if x != test.read([0])[0]]
+    assert train.skip(5).take(2).read([1, 0]).tolist() == [rows[6], rows[5]]
 
 
 def test_lengths_that_do_not_fit_are_refused():

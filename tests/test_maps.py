@@ -1,4 +1,6 @@
+import itertools
 import pickle
+import random
 
 import jax
 import jax.numpy as jnp
@@ -186,3 +188,49 @@ def test_equal_pipelines_compile_once_and_can_be_pickled():
     expected = first(jsd.DeviceLoader(pipeline(0), 2))
     assert_same(first(jsd.DeviceLoader(pickle.loads(pickle.dumps(pipeline(1))), 2)), expected)
     assert len(traces) == 1
+
+
+def test_long_chains_of_maps_do_not_nest():
+    data = jsd.from_arrays(np.arange(1000, dtype=np.int32))
+    for _ in range(400):
+        data = data.map_host(lambda x: x + 1).astype(np.int16).skip(1)
+    for _ in range(300):
+        data = data.map(lambda x: x + 1)
+    assert data.read([0, 599]).tolist() == [1100, 1699]
+
+
+def test_an_error_names_the_row_as_its_map_got_it():
+    data = jsd.from_arrays(np.arange(9)).map_host(lambda x: 1 / (int(x) - 5)).skip(4).map_host(abs)
+    with pytest.raises(ZeroDivisionError, match="on row 5"):
+        data.read([1])
+
+
+RNG = np.random.default_rng(0)
+
+
+class Jitter:
+    def __init__(self):
+        self.state = {"generator": np.random.RandomState(0)}
+
+    def __call__(self, x):
+        return x if self.state["generator"].rand() < 2 else -x
+
+
+@pytest.mark.parametrize(
+    "noisy",
+    [
+        lambda x: x + RNG.normal(),
+        lambda x: x + np.random.default_rng().normal(),
+        lambda x: x if np.random.rand() < 2 else -x,  # noqa: NPY002
+        lambda x: x + random.random(),
+        jax.jit(lambda x: x + RNG.normal()),
+        lambda x, count=itertools.count(): x + next(count),  # noqa: B008
+        Jitter(),
+    ],
+)
+def test_a_map_that_draws_in_python_is_refused(noisy):
+    data = jsd.from_arrays(np.zeros(3, np.float32))
+    with pytest.raises(ValueError, match=r"all rows would get the same number\. Use random_map"):
+        data.map(noisy)
+    with pytest.raises(ValueError, match="draws a random number in Python"):
+        data.astype(np.float16).random_map(lambda key, x: noisy(x))

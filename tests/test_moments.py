@@ -7,6 +7,7 @@ import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -103,17 +104,37 @@ def test_it_reads_each_row_once_and_holds_few():
     assert peak < 60e6  # The rows are 100 MB, and 800 MB as float64.
 
 
-def test_padded_groups_get_a_warning():
-    groups = jsd.from_arrays(np.array([1, 3, 5])).group_by([0, 0, 1])
-    with pytest.warns(UserWarning, match="counts their padding as data"):
-        assert groups.moments()[0].rows.tolist() == [3, 4]
+def test_the_padding_of_segments_is_left_out():
+    groups = jsd.from_arrays(np.array([1, 3, 5])).group_by([0, 0, 1], pad_to=3)
+    mean, std = groups.moments()
+    assert_array_equal([mean.rows, std.rows], [[3, 3, np.nan], [2, 0, np.nan]])
 
 
-def test_values_that_fill_gaps_get_a_warning():
-    data = jsd.from_arrays({"x": [4.0, 4.0, 0.0], "x_mask": [True, False, True], "y": [1, 2, 3]})
-    with pytest.warns(UserWarning, match=r"the fields \['x'\] hold values that only fill gaps"):
-        data.moments()
-    assert data.filter(lambda row: row["x_mask"]).moments()[0]["x"] == 2
+@pytest.mark.parametrize("steps", [lambda x: x, lambda x: x.map(dict), lambda x: x.cache()])
+def test_missing_values_are_left_out(steps):
+    frame = pd.DataFrame({"a": [70, None, None, 20], "b": [None, 1, 2, 6]})
+    fields = {"a": "a", "both": jsd.matrix("a", "b")}
+    mean, std = steps(jsd.from_table(frame, fields, missing="mask")).moments()
+    assert_allclose([mean["a"], std["a"], mean["a_mask"]], [45, 25, 0.5])
+    assert_allclose([mean["both"], std["both"]], [[45, 3], [25, np.std([1, 2, 6])]])
+
+
+def test_masks_agree_with_numpy_over_many_pieces():
+    rng = np.random.default_rng(0)
+    values, mask = rng.normal(1e9, 1, (400_000, 2, 3)), rng.random((400_000, 2)) < 0.5
+    mask[:300_000, 1] = False
+    values[~mask] = np.nan
+    mean, std = jsd.from_arrays({"x": values, "x_mask": mask}).moments()
+    assert_allclose(mean["x"] - 1e9, np.nanmean(values - 1e9, 0), atol=1e-6)
+    assert_allclose(std["x"], np.nanstd(values - 1e9, 0))
+
+
+@pytest.mark.parametrize("method", ["map", "map_host"])
+def test_fills_that_a_map_has_parted_from_their_mask_are_refused(method):
+    data = jsd.from_table(pd.DataFrame({"a": [70, None, None, 20]}), missing="mask")
+    with pytest.raises(ValueError, match="parted some missing values from their mask"):
+        getattr(data, method)(lambda row: row["a"]).moments()
+    assert getattr(data, method)(lambda row: row["a"] * row["a_mask"]).moments()[0] == 22.5
 
 
 def test_no_rows_and_random_maps_are_refused():

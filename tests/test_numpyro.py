@@ -271,3 +271,85 @@ def test_misuse_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "numpyro.primitives", None)
     with pytest.raises(ImportError, match=r"jax-sgmc-data\[numpyro\]"):
         subsample(model, "rows", info)
+
+
+def mixture(batch, **infer):
+    means = numpyro.param("means", jnp.array([-1.0, 1.0]))
+    with numpyro.plate("rows", 10):
+        z = numpyro.sample("z", numpyro.distributions.Bernoulli(0.5), infer=infer)
+        numpyro.sample("y", numpyro.distributions.Normal(means[z], 1), obs=batch)
+
+
+def first_of_ten(order=None):
+    loader = jsd.DeviceLoader(np.linspace(-1, 1, 10), 2, order=order or jsd.Shuffle())
+    return lambda: loader.get_batch(loader.init_state(0), information=True)[1]
+
+
+def test_a_drawn_discrete_latent_has_no_gradient_but_can_be_predicted():
+    batch, info = first_of_ten()()
+
+    def guide(batch):
+        logit = numpyro.param("logit", 0.0)
+        with numpyro.plate("rows", 10):
+            numpyro.sample("z", numpyro.distributions.Bernoulli(logits=logit))
+
+    model, guide = (jsd.numpyro.subsample(fn, "rows", info) for fn in (mixture, guide))
+    loss = numpyro.infer.TraceGraph_ELBO().loss
+    with pytest.raises(ValueError, match=r"'z' is drawn for each row.*TraceEnum_ELBO"):
+        jax.grad(lambda x: loss(jax.random.key(0), {"logit": x}, model, guide, batch))(0.0)
+    assert numpyro.infer.Predictive(model, num_samples=3)(jax.random.key(0), None)["z"].shape == (
+        3,
+        2,
+    )
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit])
+def test_enumeration_works_with_equal_weights_and_names_the_fix_otherwise(wrap):
+    def loss(take):
+        batch, info = take()
+        model = jsd.numpyro.subsample(lambda x: mixture(x, enumerate="parallel"), "rows", info)
+        return numpyro.infer.TraceEnum_ELBO().loss(
+            jax.random.key(0), {}, model, lambda x: None, batch
+        )
+
+    y, density = first_of_ten()()[0], jax.scipy.stats.norm.pdf
+    expected = -5 * np.log((density(y, -1) + density(y, 1)) / 2).sum()
+    np.testing.assert_allclose(wrap(lambda: loss(first_of_ten()))(), expected, rtol=1e-5)
+    with pytest.raises(ValueError, match=r"only if all rows weigh the same\. Use Shuffle"):
+        wrap(lambda: loss(first_of_ten(jsd.Weighted(np.arange(1, 11) ** 2))))()
+
+
+def test_reparam_works_inside_and_outside():
+    from numpyro.infer.reparam import LocScaleReparam
+
+    def model(batch):
+        with numpyro.plate("rows", 10):
+            z = numpyro.sample("z", numpyro.distributions.Normal(1, 2))
+            numpyro.sample("y", numpyro.distributions.Normal(z, 1), obs=batch)
+
+    batch, info = first_of_ten(jsd.Weighted(np.arange(1, 11)))()
+    reparam = numpyro.handlers.reparam(config={"z": LocScaleReparam(0)})
+    subsample = lambda fn: jsd.numpyro.subsample(fn, "rows", info)  # noqa: E731
+    logpdf = jax.scipy.stats.norm.logpdf
+    for wrapped in (
+        numpyro.handlers.reparam(subsample(model), reparam.config),
+        subsample(reparam(model)),
+    ):
+        found, _ = numpyro.infer.util.log_density(
+            wrapped, (batch,), {}, {"z_decentered": jnp.ones(2)}
+        )
+        np.testing.assert_allclose(found, info.weight @ (logpdf(1.0) + logpdf(batch, 3)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("subsample_size", [None, 2])
+def test_a_plate_made_inside_numpyros_scan_is_refused_with_the_fix(subsample_size):
+    def model(batch):
+        def step(carry, _):
+            with numpyro.plate("rows", 10, subsample_size):
+                return carry, numpyro.sample("y", numpyro.distributions.Normal(), obs=batch)
+
+        scan(step, None, jnp.arange(3))
+
+    batch, info = first_of_ten()()
+    with pytest.raises(ValueError, match="use `with rows:` inside"):
+        jsd.numpyro.subsample(model, "rows", info)(batch)

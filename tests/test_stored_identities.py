@@ -1,7 +1,7 @@
 """What checkpoints and caches call an order, a dataset and a stream.
 
-The fixture was written by the first release. If a test here fails, what users have stored would no
-longer open, or would go on with other rows. Mend the code, never the fixture.
+Each fixture was written by the first release of its format. If a test here fails, what users have
+stored would no longer open, or would go on with other rows. Mend the code, never the fixture.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from jax_sgmc_data import streams
 from tests.support import ROOT, run_batches
 
 STORED = json.loads((ROOT / "tests/fixtures/identities_v1.json").read_text())
+MADE_FROM = json.loads((ROOT / "tests/fixtures/caches_v2.json").read_text())
 N = 24
 
 
@@ -175,10 +176,13 @@ def chain(loader, stored=None):
     return {"checkpoint": checkpoint, "rows": [x.tolist() for x in jax.tree.leaves(batches)]}
 
 
-def manifest(data, folder):
+def check_manifest(data, folder, kind, name):
+    """Version 2 has all the entries of version 1, by which such a cache is found too."""
     data.cache(folder, version="v")
     with open(folder / "jax_sgmc_data.cache", "rb") as file:
-        return file.readline().decode()
+        found = json.loads(file.readline())
+    assert found.pop("made_from") == MADE_FROM[kind][name]
+    assert json.dumps(found | {"jax_sgmc_data_cache": 1}) + "\n" == STORED[kind][name]
 
 
 @pytest.mark.parametrize("name", ORDERS)
@@ -195,9 +199,9 @@ def test_a_dataset_keeps_its_digest_and_its_rows(name):
 
 @pytest.mark.parametrize("name", [name for name in DATASETS if "random" not in name])
 def test_a_datasets_cache_keeps_its_manifest(name, tmp_path):
-    assert manifest(DATASETS[name](), tmp_path) == STORED["dataset caches"][name]
+    check_manifest(DATASETS[name](), tmp_path, "dataset caches", name)
 
 
 @pytest.mark.parametrize("name", STREAMS)
 def test_a_streams_cache_keeps_its_manifest(name, tmp_path):
-    assert manifest(STREAMS[name](), tmp_path) == STORED["stream caches"][name]
+    check_manifest(STREAMS[name](), tmp_path, "stream caches", name)

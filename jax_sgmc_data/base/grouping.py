@@ -25,9 +25,27 @@ class Groups(NamedTuple):
         return np.diff(self.bounds)
 
     def rows_of(self, chosen: np.ndarray) -> np.ndarray:
-        """The numbers, in rising order, of the rows of the groups for which `chosen` is true."""
-        kept = np.repeat(chosen, self.sizes)
-        return np.flatnonzero(kept) if self.members is None else np.sort(self.members[kept])
+        """The numbers, in rising order, of the rows of the groups with the `chosen` numbers."""
+        places = ranges(self.bounds[chosen], self.bounds[chosen + 1] - self.bounds[chosen])
+        return np.sort(places if self.members is None else self.members[places])
+
+    def of_each_row(self) -> np.ndarray:
+        """The number of each row's group."""
+        numbers = np.repeat(np.arange(len(self.ids)), self.sizes)
+        if self.members is not None:
+            numbers[self.members] = numbers.copy()
+        return numbers
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The numbers from each of `starts` on, `counts` of them each, end to end.
+
+    >>> ranges(np.array([5, 0, 2]), np.array([2, 0, 1])).tolist()
+    [5, 6, 2]
+    """
+    numbers = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    numbers += np.arange(len(numbers))
+    return numbers
 
 
 class MissingIdError(ValueError, TypeError):

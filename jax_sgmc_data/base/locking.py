@@ -5,6 +5,9 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
+
+from jax_sgmc_data.base.replacing import make_folder
 
 LOCK_NAME = ".lock"
 
@@ -17,14 +20,14 @@ def folder_lock(folder: str | os.PathLike[str], wait: bool) -> Iterator[bool]:
     raises `BlockingIOError` while another holds the lock.
     """
     if sys.platform == "win32":
-        os.makedirs(folder, exist_ok=True)
+        make_folder(folder)
         yield False
         return
     import fcntl
 
     path = Path(folder, LOCK_NAME)
     while True:
-        os.makedirs(folder, exist_ok=True)
+        make_folder(folder)
         with contextlib.ExitStack() as stack:
             try:
                 file = stack.enter_context(open(path, "ab"))
@@ -40,15 +43,21 @@ def folder_lock(folder: str | os.PathLike[str], wait: bool) -> Iterator[bool]:
             except OSError:
                 locked = False
             # While the file is open, no new one can get its inode and so pass for it.
-            if not _is_at(path, os.fstat(file.fileno())):
+            if not is_at(path, file):
                 continue  # The last holder has removed the file, so this lock keeps nobody out.
-            stack.callback(path.unlink, missing_ok=True)
+            stack.callback(_remove, path, file)
             yield locked
             return
 
 
-def _is_at(path: Path, opened: os.stat_result) -> bool:
+def is_at(path: Path, file: IO[bytes]) -> bool:
+    """Whether an open file is still the one at `path`."""
     try:
-        return os.path.samestat(opened, path.stat())
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except FileNotFoundError:
         return False
+
+
+def _remove(path: Path, lock: IO[bytes]) -> None:
+    if is_at(path, lock):  # If the folder was removed, the file there now is another writer's.
+        path.unlink(missing_ok=True)

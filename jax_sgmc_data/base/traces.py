@@ -50,6 +50,17 @@ class Trace:
         return self._hash
 
     @property
+    def result_types(self) -> PyTree:
+        """`result_spec`, with the weak types of Python's numbers."""
+        avals: list[Any] = [result.aval for result in self._jaxpr.outvars]
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
+        return jax.tree.unflatten(self._results, types)
+
+    def closed(self, constants: Sequence[Any], *arguments: PyTree) -> ClosedJaxpr:
+        """A jaxpr of the `arguments` alone, for which specs serve."""
+        return jax.make_jaxpr(functools.partial(self.run, constants))(*arguments)
+
+    @property
     def holds_python_bool(self) -> bool:
         """Whether it combines a traced condition with one that Python worked out."""
         logic = ("and", "or", "xor", "eq", "ne", "select_n")
@@ -76,11 +87,11 @@ class Trace:
     def _describe(self, value: Any) -> Hashable:
         """A jaxpr, or a parameter of one of its operations, in terms that compare by value."""
         if isinstance(value, Jaxpr | ClosedJaxpr):
-            return self._describe_jaxpr(*_opened(value))
+            return self._describe_jaxpr(*opened(value))
         if isinstance(value, tuple | list):
             return tuple(map(self._describe, value))
         if isinstance(value, np.ndarray | np.generic | jax.Array | float | complex):
-            return describe_array(value)
+            return _describe_array(value)
         is_function = callable(value) and not isinstance(value, type | Mesh)
         if isinstance(value, Hashable) and not is_function:
             return value
@@ -92,7 +103,7 @@ class Trace:
 
         def operand(atom: Any) -> Hashable:
             if isinstance(atom, Literal):
-                return atom.aval, describe_array(atom.val)
+                return atom.aval, _describe_array(atom.val)
             return atom.aval, numbers.setdefault(atom, len(numbers))
 
         lines: list[Hashable] = [tuple(map(operand, [*jaxpr.constvars, *jaxpr.invars]))]
@@ -113,14 +124,14 @@ def trace(fn: Callable[..., PyTree], *arguments: PyTree) -> tuple[Trace, list[An
     # JAX remembers what a function object did the last time, so it is given a new one.
     closed, result = jax.make_jaxpr(lambda *x: fn(*x), return_shape=True)(*arguments)
     # A NumPy scalar is part of a jaxpr, and not one of its constants. A replay copies those too.
-    jaxpr, constants = _opened(closed)
+    jaxpr, constants = opened(closed)
     copied = jax.make_jaxpr(lambda *x: _replay(jaxpr, constants, x, None))
     return trace_of(copied(*jax.tree.leaves(arguments)), result, arguments)
 
 
 def trace_of(closed: ClosedJaxpr, result: PyTree, arguments: PyTree) -> tuple[Trace, list[Any]]:
     """`trace`, for a function of which JAX has made this jaxpr already."""
-    jaxpr, constants = _opened(closed)
+    jaxpr, constants = opened(closed)
     if constants:
         with jax.ensure_compile_time_eval():  # A NumPy array is copied, since it may be refilled.
             constants = [jnp.array(x) if isinstance(x, np.ndarray) else x for x in constants]
@@ -146,7 +157,7 @@ def is_compiling() -> bool:
     return isinstance(lax.stop_gradient(np.float32(0)), jax.core.Tracer)
 
 
-def _opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
+def opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
     """A jaxpr apart from its constants. From jax 0.12 on, every jaxpr is a closed one."""
     return (jaxpr.jaxpr, list(jaxpr.consts)) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, [])
 
@@ -157,7 +168,7 @@ def _rule_name(parameter: Any) -> str | None:
     return "rule" if callable(parameter) else None
 
 
-def describe_array(value: Any) -> Hashable:
+def _describe_array(value: Any) -> Hashable:
     """An array in terms that compare by value."""
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
@@ -194,7 +205,7 @@ def _recast(name: str, parameter: Any, cast: Callable[[Any], Any]) -> Any:
         return tuple(_recast("", branch, cast) for branch in parameter)
     if not isinstance(parameter, Jaxpr | ClosedJaxpr):
         return parameter
-    jaxpr, constants = _opened(parameter)
+    jaxpr, constants = opened(parameter)
     model = jax.typeof(cast(jnp.zeros(())))
     inputs: list[Any] = [variable.aval for variable in jaxpr.invars]
     types = [model.update(shape=x.shape, dtype=x.dtype, weak_type=x.weak_type) for x in inputs]

@@ -6,12 +6,12 @@ from typing import Any
 
 from absl import flags
 
-from jax_sgmc_data.base.replacing import replacing
+from jax_sgmc_data.base.replacing import local_path, replacing
+from jax_sgmc_data.base.signals import stop_if_signalled
 from jax_sgmc_data.cli import text
 from jax_sgmc_data.cli.command import Command
 from jax_sgmc_data.cli.formats.detection import format_by_name, is_zarr_folder, survey
 from jax_sgmc_data.cli.rewriting import has_lists_of_labels, new_paths, rewrite
-from jax_sgmc_data.cli.signals import stop_if_signalled
 from jax_sgmc_data.cli.survey import Survey, call, reasons
 
 
@@ -21,7 +21,7 @@ def _define_flags(values: flags.FlagValues) -> None:
 
 def _run(paths: list[str], values: flags.FlagValues) -> dict[str, Any]:
     *sources, name = paths
-    dest = os.path.realpath(os.path.expanduser(name))
+    dest = local_path(name, "convert")
     _check_name(name, dest, values.overwrite)
     found = survey(sources, values, copying=True)
     table = found.loadable()

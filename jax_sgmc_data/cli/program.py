@@ -13,9 +13,9 @@ from typing import Any
 
 from absl import flags
 
+from jax_sgmc_data.base.signals import signals_as_interrupts
 from jax_sgmc_data.cli import bench, convert, inspect
 from jax_sgmc_data.cli.command import define_file_flags, define_output_flags
-from jax_sgmc_data.cli.signals import signals_as_interrupts
 from jax_sgmc_data.cli.text import WIDTH, columns, debug_logging, explain
 
 _NAME = "jax-sgmc-data"

@@ -16,9 +16,9 @@ import h5py
 import numpy as np
 
 from jax_sgmc_data.base.fields import row_bytes
+from jax_sgmc_data.base.signals import stop_if_signalled
 from jax_sgmc_data.cli.attributes import copy_attributes
 from jax_sgmc_data.cli.formats.arrays import LABELS_GROUP
-from jax_sgmc_data.cli.signals import stop_if_signalled
 from jax_sgmc_data.cli.survey import Field, Survey, columns_of, count_nonzeros
 from jax_sgmc_data.sources.arrays import CACHE_LINE
 from jax_sgmc_data.sources.columns import Columns

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_sgmc_data.base.signals import stop_if_signalled
 from jax_sgmc_data.cli.advice import Setting
-from jax_sgmc_data.cli.signals import stop_if_signalled
 from jax_sgmc_data.cli.text import debug_logging, explain
 from jax_sgmc_data.loaders.host import HostStore
 from jax_sgmc_data.loaders.loader import Loader, plan_and_store

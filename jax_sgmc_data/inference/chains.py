@@ -17,7 +17,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_sgmc_data.base.failures import Failure
 from jax_sgmc_data.base.fields import PyTree, field_path, narrow, row_bytes, spec_of, unsupported
+from jax_sgmc_data.base.likeness import Likeness
+from jax_sgmc_data.base.operations import operations_of
 from jax_sgmc_data.bridge import interrupts
 from jax_sgmc_data.bridge.meshes import output_types, zeros_of
 from jax_sgmc_data.inference.stored_trees import is_key, map_plain, plain
@@ -29,6 +32,7 @@ from jax_sgmc_data.loaders.state import Batches
 from jax_sgmc_data.loaders.store import Store
 from jax_sgmc_data.orders import words
 from jax_sgmc_data.orders.hashing import Domain, fold, in_domain
+from jax_sgmc_data.orders.schedule import Draw
 from jax_sgmc_data.orders.words import Word, word
 
 # The draws of one leg wait on the device, in arrays of about this size.
@@ -129,7 +133,7 @@ class Chains:
         """`keys` has a row for each chain, and `carry` comes from `checked_carry`."""
         # A new function, so that it is traced with the values that `step` refers to now. Equal
         # traces still share a program.
-        self._step = step = functools.partial(step)
+        self._step = step = _Traced(step)
         self._plan = plan
         self._settings = settings
         self._done = self._origin = done
@@ -160,6 +164,10 @@ class Chains:
         self.draw_spec = spec_of(kept, 1)
         self._room = min(map(len, jax.tree.leaves(kept)), default=_LONGEST_LEG)
 
+    def operations(self) -> Likeness:
+        """What the step computes."""
+        return operations_of(self._step.jaxpr)
+
     def restore(self, arrays: list[np.ndarray]) -> None:
         """Replaces the carry's values by these plain arrays, and leaves it on its devices."""
 
@@ -176,14 +184,25 @@ class Chains:
         carry, *_ = self._program.run(*self._arguments(0))
         self.carry = interrupts.wait_for(self._placed(carry))
 
-    def advance(self, steps: int) -> Iterator[Advance]:
-        """Takes `steps` steps. Each leg computes while the caller deals with the one before."""
-        stop = self._done + steps
-        running = self._start_leg(stop)
-        while self._done < stop:
-            ended, running = running, self._start_leg(stop)
-            yield ended()
-        yield running()
+    def advance(self, steps: int) -> Iterator[Advance | Failure]:
+        """Takes `steps` steps. Each leg computes while the caller deals with the one before.
+
+        If rows cannot be read, it gives the legs before them, and then the failure.
+        """
+        stop, running = self._done + steps, None
+        try:
+            while self._done < stop:
+                try:
+                    started = self._start_leg(stop)
+                finally:
+                    ended, running = running, None
+                    if ended:
+                        yield ended()
+                running = started
+            if running:
+                yield running()
+        except (Exception, KeyboardInterrupt) as error:
+            yield Failure(error)
 
     def _start_leg(self, stop: int) -> Callable[[], Advance]:
         """Starts as many steps before `stop` as fit. The result waits for them."""
@@ -241,6 +260,26 @@ class Chains:
             return map_plain(lambda x: jax.device_put(x, sharding), x)
 
         return jax.tree.map(place, carry, self._shardings)
+
+
+class _Traced:
+    """A user's step, which keeps the jaxpr of its latest trace."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self.jaxpr: Any = None
+
+    def __call__(self, plan: Plan, carry: PyTree, rows: PyTree, info: Any, key: Any) -> Any:
+        def step(carry: PyTree, rows: PyTree, draw: Draw, key: jax.Array) -> Any:
+            own = plan.information(draw)
+            if draw.mask.ndim > 1:  # With `count`, each of its five parts is stacked.
+                own = jax.vmap(plan.information)(draw)
+            return self._step(carry, rows, own, key)
+
+        arguments = carry, rows, Draw(info.index, info.mask, info.weight), key
+        jitted = jax.jit(step)
+        self.jaxpr = jitted.trace(*arguments).jaxpr
+        return jitted(*arguments)
 
 
 def checked_carry(carry: PyTree, chains: int | None) -> PyTree:
@@ -478,7 +517,7 @@ class _Steps:
 
         rows, info = (jax.vmap(finish) if self._layout.count else finish)(cursor, batch)
         step_key = jax.random.wrap_key_data(step_key, impl="threefry2x32")
-        result = self._step(carry, rows, info, step_key)
+        result = self._step(plan, carry, rows, info, step_key)
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"step must return (carry, output), but returned {result!r:.200}.")
         before: Any = jax.tree.structure(carry)

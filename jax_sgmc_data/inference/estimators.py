@@ -10,16 +10,20 @@ from jax import lax
 
 from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.base.frozen import Frozen
+from jax_sgmc_data.base.operations import incidental
 from jax_sgmc_data.bridge.meshes import vary_like
 from jax_sgmc_data.loaders import loops
 from jax_sgmc_data.loaders.loader import Loader, plan_and_store
-from jax_sgmc_data.loaders.plan import Plan
+from jax_sgmc_data.loaders.origin import Origin
+from jax_sgmc_data.loaders.plan import Plan, giver_of
 from jax_sgmc_data.loaders.state import MiniBatchInformation
 from jax_sgmc_data.loaders.store import Store
 
 _LogPrior = Callable[[PyTree], Any]
 _LogLikelihood = Callable[..., Any]
 _Minibatch = tuple[PyTree, MiniBatchInformation]
+
+_OWN_LOADER = "The estimate would be biased. Build ControlVariates on the loader of the batches."
 
 
 def weighted_sum(values: PyTree, info: MiniBatchInformation) -> PyTree:
@@ -96,7 +100,7 @@ class ControlVariates(Frozen):
     """A gradient estimator that is exact at `center`, and has little noise near it.
 
     It takes the gradient over all rows at `center` once, and then estimates only the change from
-    there, at two gradients a row. It is a pytree of two arrays per parameter and holds no rows, so
+    there, at two gradients a row. It is a pytree of two arrays per parameter and no rows, so
     a loop can carry it and `jax.vmap` can map over a stack of them.
 
     It is unbiased only if the batches estimate the same sum that it took at `center`. So it takes
@@ -116,6 +120,7 @@ class ControlVariates(Frozen):
     """
 
     _dynamic = ("center", "_full_gradient")
+    _passengers = ("_origin",)
 
     def __init__(
         self,
@@ -138,8 +143,10 @@ class ControlVariates(Frozen):
                 "as that of the unmapped rows, is off by a constant, so every estimate would be "
                 "biased. Use grad_estimator, or leave the random map out of the batches too."
             )
+        _check_reaches_all_rows(plan.origin)
         self._logprior_fn, self._loglikelihood_fn = logprior_fn, loglikelihood_fn
         self._row_count = loader.observation_count
+        self._origin = plan.origin
         self.center = jax.tree.map(jnp.asarray, center)
         # Compiled as a whole, it drops the pass that only computes the value.
         self._full_gradient = store.compiled_loop(_full_gradient, plan, loglikelihood_fn)(
@@ -169,19 +176,44 @@ class ControlVariates(Frozen):
             lambda here, there, full, prior: (here - there) + (full + prior),
             gradient(self._loglikelihood_fn, position, minibatch),
             gradient(self._loglikelihood_fn, center, minibatch),
-            self._full_gradient,
+            # At a mode it is all rounding, and so would keep a run from knowing its step again.
+            incidental(self._full_gradient),
             jax.grad(_scalar, argnums=2)("logprior_fn", self._logprior_fn, position),
         )
-        return if_same_row_count(
+        info, summed = minibatch[1], f"the gradient at the center was summed over {self._row_count}"
+        estimate = if_same_row_count(estimate, info, self._row_count, f"{summed} rows", _OWN_LOADER)
+        if not (giver := giver_of(info)):
+            return estimate
+        _check_reaches_all_rows(giver.origin)
+        if self._origin and giver.origin and (change := giver.origin.difference(self._origin)):
+            raise ValueError(f"the batch comes from another dataset: {change}. {_OWN_LOADER}")
+        if info.weight is None or info.weight is giver.weight:
+            return estimate
+        return _provided(
+            jnp.allclose(info.weight, giver.weight),
             estimate,
-            minibatch[1],
-            self._row_count,
-            f"the gradient at the center was summed over {self._row_count} rows",
-            "The estimate would be biased. Build ControlVariates on the loader of the batches.",
+            "info.weight was changed, but the gradient at the center was summed without that, so "
+            "the estimate would be biased. Put the factor in a field, and apply it in "
+            "loglikelihood_fn.",
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_origin": None}
+
+    def __stands_for__(self) -> Any:
+        return self._logprior_fn, self._loglikelihood_fn, self.center
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(center={self.center!r})"
+
+
+def _check_reaches_all_rows(origin: Origin | None) -> None:
+    if origin and origin.leaves_out_rows:
+        raise ValueError(
+            "the loader's order never draws some rows, as with weights of 0, but ControlVariates "
+            "sums over all of them at its center, so every estimate would be biased. Leave those "
+            "rows out of the dataset with select, or use an order that draws them."
+        )
 
 
 def mask_and_weight(info: MiniBatchInformation) -> tuple[jax.Array, jax.Array]:
@@ -198,10 +230,21 @@ def if_same_row_count(
     Otherwise it raises. If the count is traced it cannot, and gives NaN instead.
     """
     count = getattr(info, "observation_count", None)
-    if isinstance(count, jax.core.Tracer):
-        return jax.tree.map(lambda x: jnp.where(count == row_count, x, jnp.nan), values)
-    if count is not None and np.any(np.asarray(count) != row_count):
-        raise ValueError(f"{found}, but the batch comes from a dataset of {count} rows. {remedy}")
+    if count is None:
+        return values
+    is_traced = isinstance(count, jax.core.Tracer)
+    problem = f"{found}, but the batch comes from a dataset of {count} rows. {remedy}"
+    return _provided(
+        count == row_count if is_traced else np.asarray(count) == row_count, values, problem
+    )
+
+
+def _provided(condition: Any, values: PyTree, problem: str) -> PyTree:
+    """`values` if the `condition` holds. Otherwise it raises or, if that is traced, gives NaN."""
+    if isinstance(condition, jax.core.Tracer):
+        return jax.tree.map(lambda x: jnp.where(condition, x, jnp.nan), values)
+    if not np.all(condition):
+        raise ValueError(problem)
     return values
 
 

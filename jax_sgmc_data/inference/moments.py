@@ -5,14 +5,15 @@ works on differences from the first row, in float64. It finds the spread of each
 around that piece's own mean, and merges pieces by the pairwise update of Chan, Golub and LeVeque.
 """
 
-import math
-import warnings
+import functools
 
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.fields import PyTree, field_path
+from jax_sgmc_data.base.fields import PyTree
+from jax_sgmc_data.base.masks import masks_of, spread_over
 from jax_sgmc_data.sources.source import Table, sweep
+from jax_sgmc_data.transforms.fills import depends_on_fills
 from jax_sgmc_data.transforms.segments import Segment
 
 # How many values are widened to float64 at once. A whole slab of bytes would grow eightfold.
@@ -23,64 +24,78 @@ def moments(table: Table) -> tuple[PyTree, PyTree]:
     """The body of `Dataset.moments`."""
     if not len(table):
         raise ValueError("the data has 0 rows, so it has no mean. moments needs at least one.")
-    if any(map(_is_segment, jax.tree.leaves(table.spec, is_leaf=_is_segment))):
-        warnings.warn(
-            "these rows are Segments, so moments counts their padding as data, and gives each "
-            "place in a segment its own result. Call it before group_by or segments.",
-            stacklevel=3,
+    result = _moments(table)
+    if depends_on_fills(table, _moments, result):
+        raise ValueError(
+            "a map has parted some missing values from their mask, so moments would count their "
+            "fills as data. Keep '<name>_mask' beside each such field, or call moments first."
         )
-    fields, masked = None, set()
+    return result
+
+
+def _moments(table: Table) -> tuple[PyTree, PyTree]:
+    specs, structure = jax.tree.flatten(table.spec)
+    masks = _masks_of_each(table.spec)
+    running = [_Running(spec) for spec in specs]
     for _, rows in sweep(table, table.spec):
-        if fields is None:
-            fields = jax.tree.map(_Running, rows)
-        jax.tree.map(_Running.add, fields, rows)
-        masked |= _with_masked_values(rows)
-    if masked:
-        warnings.warn(
-            f"the fields {sorted(masked)} hold values that only fill gaps, as their '<name>_mask' "
-            "shows, and moments counts those as data. Leave out such rows with filter, or weigh by "
-            "the mask in sum_all.",
-            stacklevel=3,
-        )
-    return jax.tree.map(_Running.mean, fields), jax.tree.map(_Running.std, fields)
+        fields = jax.tree.leaves(rows)
+        for values, own, each in zip(fields, masks, running, strict=True):
+            marks = [spread_over(fields[mask], values) for mask in own]
+            each.add(values, functools.reduce(np.logical_and, marks) if marks else None)
+    means, deviations = zip(*((each.mean(), each.std()) for each in running), strict=True)
+    return jax.tree.unflatten(structure, means), jax.tree.unflatten(structure, deviations)
 
 
-def _is_segment(node: PyTree) -> bool:
-    return isinstance(node, Segment)
+def _masks_of_each(spec: PyTree) -> list[list[int]]:
+    """For each field, the numbers of the fields that say which of its values are real."""
+    fields, structure = jax.tree.flatten(spec)
+    by_name = masks_of(spec)
+    masks = [[by_name[number]] if number in by_name else [] for number in range(len(fields))]
 
+    def visit(numbers: PyTree) -> None:
+        for node in jax.tree.leaves(numbers, is_leaf=lambda node: isinstance(node, Segment)):
+            if isinstance(node, Segment):
+                visit(node.rows)
+                shape = fields[node.mask].shape
+                for number in jax.tree.leaves(node.rows):
+                    masks[number] += [node.mask] * (fields[number].shape[: len(shape)] == shape)
 
-def _with_masked_values(rows: PyTree) -> set[str]:
-    """The names of the fields whose `<name>_mask` is false somewhere in `rows`."""
-    fields = {field_path(path): x for path, x in jax.tree.leaves_with_path(rows)}
-    masks = {name: fields[f"{name}_mask"] for name in fields if f"{name}_mask" in fields}
-    return {name for name, mask in masks.items() if mask.dtype == bool and not mask.all()}
+    visit(jax.tree.unflatten(structure, range(len(fields))))
+    return masks
 
 
 class _Running:
     """The moments of one field so far, measured from an origin near its values."""
 
-    def __init__(self, rows: np.ndarray) -> None:
-        first = rows[:1].copy()
-        first[~np.isfinite(first)] = 0  # Or an infinite mean would come out as NaN.
-        self._origin = first
-        self._wide = np.dtype(np.complex128 if rows.dtype.kind == "c" else np.float64)
-        self._count = 0
-        self._sum = np.zeros(rows.shape[1:], self._wide)
+    def __init__(self, spec: jax.ShapeDtypeStruct) -> None:
+        self._origin = np.zeros((1, *spec.shape), spec.dtype)
+        self._wide = np.dtype(np.complex128 if spec.dtype.kind == "c" else np.float64)
+        self._count = np.zeros(spec.shape)
+        self._sum = np.zeros(spec.shape, self._wide)
         # The root of the summed squared deviations. The sum itself could overflow.
-        self._spread = np.zeros(rows.shape[1:])
+        self._spread = np.zeros(spec.shape)
 
-    def add(self, rows: np.ndarray) -> None:
+    def add(self, rows: np.ndarray, is_real: np.ndarray | None) -> None:
+        if not self._count.all():  # The origin is the first real value.
+            places = np.zeros((1,) * rows.ndim, int) if is_real is None else is_real.argmax(0)[None]
+            first = np.take_along_axis(rows, places, 0)
+            first[~np.isfinite(first)] = 0  # Or an infinite mean would come out as NaN.
+            self._origin = np.where(self._count > 0, self._origin, first)
         length = max(1, _PIECE_VALUES // max(1, self._origin.size))
         with np.errstate(invalid="ignore"):  # An infinite value has a NaN deviation.
-            for start in range(0, len(rows), length):
-                self._merge(self._from_origin(rows[start : start + length]))
+            for piece in (slice(start, start + length) for start in range(0, len(rows), length)):
+                self._merge(
+                    self._from_origin(rows[piece]), None if is_real is None else is_real[piece]
+                )
 
     def mean(self) -> np.ndarray:
-        return np.asarray(self._origin.astype(self._wide)[0] + self._sum / self._count)
+        mean = self._origin.astype(self._wide)[0] + self._sum / np.maximum(self._count, 1)
+        return np.where(self._count > 0, mean, np.nan)
 
     def std(self) -> np.ndarray:
         # `hypot` lets an infinity hide a NaN.
-        return np.where(np.isfinite(self._sum), self._spread / math.sqrt(self._count), np.nan)
+        is_known = np.isfinite(self._sum) & (self._count > 0)
+        return np.where(is_known, self._spread / np.sqrt(np.maximum(self._count, 1)), np.nan)
 
     def _from_origin(self, rows: np.ndarray) -> np.ndarray:
         origin = self._origin
@@ -91,13 +106,15 @@ class _Running:
             return high * 2**32 + low
         return rows.astype(self._wide) - origin.astype(self._wide)
 
-    def _merge(self, values: np.ndarray) -> None:
-        count, total = len(values), values.sum(axis=0)
-        spread = _norm(np.abs(values - total / count))
-        if self._count:
-            gap = np.abs(total / count - self._sum / self._count)
-            spread = np.hypot(spread, gap * math.sqrt(self._count * count / (self._count + count)))
-        self._spread = np.hypot(self._spread, spread)
+    def _merge(self, values: np.ndarray, is_real: np.ndarray | None) -> None:
+        count = len(values) if is_real is None else is_real.sum(axis=0)
+        total = values.sum(axis=0, where=True if is_real is None else is_real)
+        mean = total / np.maximum(count, 1)
+        deviations = np.abs(values - mean)
+        spread = _norm(deviations if is_real is None else np.where(is_real, deviations, 0))
+        gap = np.abs(mean - self._sum / np.maximum(self._count, 1))
+        pairs = self._count * count / np.maximum(self._count + count, 1)
+        self._spread = np.hypot(self._spread, np.hypot(spread, gap * np.sqrt(pairs)))
         self._sum += total
         self._count += count
 

@@ -17,6 +17,7 @@ import numpy as np
 from jax_sgmc_data.base.extras import import_extra
 from jax_sgmc_data.base.traces import holds_tracer
 from jax_sgmc_data.inference.estimators import if_same_row_count, mask_and_weight
+from jax_sgmc_data.loaders.plan import giver_of
 from jax_sgmc_data.loaders.state import MiniBatchInformation
 
 _Message = dict[str, Any]
@@ -57,11 +58,8 @@ def subsample(fn: Callable[..., Any], plate: str, info: MiniBatchInformation) ->
 
     @functools.wraps(fn, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        batch = _BatchPlate(plate, info, primitives.apply_stack)
-        # A subclass of Messenger would need NumPyro as soon as this file is imported.
-        handler = primitives.Messenger()
-        handler.process_message, handler.postprocess_message = batch.outwards, batch.inwards
-        with handler:
+        batch = _BatchPlate(plate, info, primitives)
+        with _handler(primitives, batch.outwards, batch.inwards):
             result = fn(*args, **kwargs)
         batch.check_found()
         return result
@@ -69,15 +67,21 @@ def subsample(fn: Callable[..., Any], plate: str, info: MiniBatchInformation) ->
     return wrapped
 
 
+def _handler(primitives: Any, outwards: Any, inwards: Any = lambda message: None) -> Any:
+    # A subclass of Messenger would need NumPyro as soon as this file is imported.
+    handler = primitives.Messenger()
+    handler.process_message, handler.postprocess_message = outwards, inwards
+    return handler
+
+
 class _BatchPlate:
     """The handler of one run of a model or guide."""
 
-    def __init__(
-        self, name: str, info: MiniBatchInformation, send: Callable[[_Message], Any]
-    ) -> None:
+    def __init__(self, name: str, info: MiniBatchInformation, primitives: Any) -> None:
         self._name = name
         self._info = info
-        self._send = send
+        self._primitives = primitives
+        self._equal_weight = _equal_weight(info)
         self._mask, self._weight = mask_and_weight(info)
         with jax.ensure_compile_time_eval():  # Known indices stay known, to be compared later.
             self._index = info.index if holds_tracer(info.index) else jnp.asarray(info.index)
@@ -91,6 +95,8 @@ class _BatchPlate:
             self._plates[message["name"]] = message
             if message["name"] == self._name:
                 self._give_rows(message)
+        elif message["type"] == "control_flow":
+            message["args"] = tuple(self._watched(x) if callable(x) else x for x in message["args"])
         elif message["type"] == "sample":
             self._observes |= message["is_observed"]
             for frame in message["cond_indep_stack"]:
@@ -100,6 +106,8 @@ class _BatchPlate:
     def inwards(self, message: _Message) -> None:
         if message is self._plates.get(self._name):
             self._check_rows_kept(message["value"])
+        elif message["type"] == "sample" and self._name in message.get("weighed_plates", ()):
+            self._check_latent(message)
         elif message["type"] in ("param", "subsample") and self._name in self._plates:
             whole = len(self._index) >= self._size
             if whole and message["kwargs"].get("event_dim") is not None:
@@ -126,6 +134,23 @@ class _BatchPlate:
             "the plate over the rows, and create that plate outside NumPyro's scan and cond. A "
             "guide with no latent for each row needs no subsample."
         )
+
+    def _watched(self, body: Callable[..., Any]) -> Callable[..., Any]:
+        """The body of NumPyro's `scan` or `cond`, whose plates no handler outside it sees."""
+
+        def refuse_plate(message: _Message) -> None:
+            if message["type"] == "plate" and message["name"] == self._name:
+                raise ValueError(
+                    f"the plate {self._name!r} is made inside NumPyro's scan or cond, where "
+                    "subsample cannot reach it. Create it outside NumPyro's scan, as in "
+                    "rows = numpyro.plate(...), and use `with rows:` inside."
+                )
+
+        def watched(*args: Any) -> Any:
+            with _handler(self._primitives, refuse_plate):
+                return body(*args)
+
+        return watched
 
     def _give_rows(self, message: _Message) -> None:
         (size, subsample_size), batch_size = message["args"], len(self._index)
@@ -161,10 +186,28 @@ class _BatchPlate:
             return
         weighed.append(self._name)
         along_plate = (-1,) + (1,) * (-dim - 1)
+        site["before_drawing"] = site["intermediates"]  # Drawing a value replaces this list.
+        weight = self._equal_weight or self._weight.reshape(along_plate)
         # The plate has already scaled the site as if all rows weighed the same.
-        relative = self._weight.reshape(along_plate) * (len(self._index) / self._size)
+        relative = weight * (len(self._index) / self._size)
         site["scale"] = relative if site["scale"] is None else site["scale"] * relative
-        site["fn"] = site["fn"].mask(self._mask.reshape(along_plate))
+        # Padding weighs 0. A latent needs no more, and `reparam` cannot see through a mask.
+        if site["is_observed"] and not self._equal_weight:
+            site["fn"] = site["fn"].mask(self._mask.reshape(along_plate))
+
+    def _check_latent(self, site: _Message) -> None:
+        """Refuses the two kinds of discrete latent whose estimates NumPyro would get wrong."""
+        if site["is_observed"] or site["fn"].has_rsample:
+            return
+        if site["infer"].get("enumerate") == "parallel":
+            if not self._equal_weight and site["intermediates"] is site["before_drawing"]:
+                raise ValueError(
+                    f"NumPyro enumerates {site['name']!r} only if all rows weigh the same. Use "
+                    "Shuffle() or Replacement(). Under jit, also take the batch inside the jitted "
+                    "function, or use loader.scan, since subsample cannot tell otherwise."
+                )
+        elif site["intermediates"] is not site["before_drawing"]:
+            _without_derivative(site["name"])(jax.tree.leaves(site["fn"]))
 
     def _take_rows(self, message: _Message) -> None:
         """Indexes a full-sized array for the open plates, in their stead.
@@ -189,4 +232,32 @@ class _BatchPlate:
         """The plates around the present statement, which `numpyro.subsample` does not record."""
         # A new plate learns of those around it by the same message.
         probe = {"type": "plate", "name": "_probe", "value": 0, "scale": 1, "cond_indep_stack": []}
-        return self._send({**probe, "asked_by": self})["cond_indep_stack"]
+        return self._primitives.apply_stack({**probe, "asked_by": self})["cond_indep_stack"]
+
+
+def _equal_weight(info: MiniBatchInformation) -> float | None:
+    """The weight of every row as a Python number, if it is known that they are the same."""
+    if not holds_tracer((info.weight, info.mask, info.observation_count)):
+        with jax.ensure_compile_time_eval():
+            mask, weights = map(np.asarray, mask_and_weight(info))
+        return float(weights[0]) if mask.all() and (weights == weights[0]).all() else None
+    giver = giver_of(info)
+    return giver.equal_weight if giver and giver.weight is info.weight else None
+
+
+def _without_derivative(name: str) -> Callable[[Any], Any]:
+    """An identity that refuses to be differentiated, for the parameters of the site `name`."""
+
+    @jax.custom_jvp
+    def identity(parameters: Any) -> Any:
+        return parameters
+
+    @identity.defjvp
+    def refuse(*_: Any) -> Any:
+        raise ValueError(
+            f"the latent {name!r} is drawn for each row, and has no reparameterized gradient. "
+            "TraceGraph_ELBO would apply each row's weight to its gradient twice. Enumerate it, "
+            "with infer={'enumerate': 'parallel'} and TraceEnum_ELBO, or sum it out yourself."
+        )
+
+    return identity

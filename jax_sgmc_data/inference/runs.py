@@ -1,15 +1,16 @@
 """`run`: chains that write their samples to disk, and go on where they were stopped.
 
-This file decides when things happen. `chains.py` takes the steps, and `run_folder.py` stores them.
+This file decides whether a call may go on, by its `recipe.py`. `session.py` decides when things
+happen, `chains.py` takes the steps, and `run_folder.py` stores them.
 """
 
 import contextlib
 import dataclasses
+import functools
 import json
+import math
 import numbers
 import os
-import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +19,12 @@ import numpy as np
 
 from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.base.extras import import_extra
-from jax_sgmc_data.base.failures import Failure, attempt
 from jax_sgmc_data.base.fields import PyTree, describe, field_path, spec_of
+from jax_sgmc_data.base.likeness import Likeness, Sketch, sketch_of
+from jax_sgmc_data.base.operations import Computation
+from jax_sgmc_data.base.references import outline_of_code
 from jax_sgmc_data.base.traces import holds_tracer, is_compiling
+from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.inference.chains import (
     NOT_TRACEABLE,
     Advance,
@@ -30,23 +34,28 @@ from jax_sgmc_data.inference.chains import (
     has_weak_types,
     team_of,
 )
-from jax_sgmc_data.inference.data_summary import summarize
-from jax_sgmc_data.inference.run_folder import Checkpoint, Manifest, RunFolder, RunWriter
-from jax_sgmc_data.inference.stored_trees import leaves_of, outline_of, plain, rebuild, with_keys
+from jax_sgmc_data.inference.recipe import Recipe, carry_likeness
+from jax_sgmc_data.inference.run_folder import Checkpoint, Manifest, RunFolder
+from jax_sgmc_data.inference.runs_v1 import other_data
+from jax_sgmc_data.inference.session import InMemory, Session
+from jax_sgmc_data.inference.stored_trees import (
+    leaves_of,
+    outline_of,
+    plain,
+    plain_leaves,
+    rebuild,
+    with_keys,
+)
 from jax_sgmc_data.loaders import processes
 from jax_sgmc_data.loaders.loader import Loader, plan_and_store
+from jax_sgmc_data.loaders.origin import Origin
 from jax_sgmc_data.loaders.placement import Placement, to_host
 from jax_sgmc_data.loaders.state import MiniBatchInformation
 from jax_sgmc_data.orders.hashing import digest
 from jax_sgmc_data.orders.keys import chain_keys, seed_key
+from jax_sgmc_data.orders.order import Order
 
 _MOST_STEPS = 2**62
-# Steps are taken in rounds, between which a checkpoint can be written. The first round is one step,
-# and later ones grow until they take about this long.
-_ROUND_SECONDS = 0.25
-_SHORTEST_ROUND_SECONDS = 0.02
-_MOST_GROWTH = 32
-
 _SHARED_FOLDER = "Give every process the same folder, on a file system that they share."
 
 
@@ -55,7 +64,8 @@ class Run:
 
     Attributes:
         samples: The kept outputs, in the structure of one output. Each is a read-only NumPy array
-            that stays on disk, with the axes `[draw, ...]`, or with `chains`, `[chain, draw, ...]`.
+            with the axes `[draw, ...]`, or with `chains`, `[chain, draw, ...]`. It stays on disk,
+            if the run has a folder.
         carry: The carry after the last step.
         steps: The number of steps done, burn-in included.
     """
@@ -99,7 +109,7 @@ def run(
     loader: Loader,
     step: Callable[[Any, Any, MiniBatchInformation, jax.Array], tuple[Any, Any]],
     carry: PyTree,
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | None = None,
     *,
     steps: int,
     seed: Any = 0,
@@ -109,19 +119,24 @@ def run(
     thin: int = 1,
     checkpoint_seconds: float = 60,
     progress: bool = False,
+    overwrite: bool = False,
+    check: bool = True,
 ) -> Run:
     """Runs chains, and writes their outputs into the folder `path`. Called again, it goes on.
 
-    A kill, Ctrl-C or a full disk loses at most the work since the last checkpoint. The samples are
-    those of an unbroken run, bit for bit, given the same kind of loader, devices and JAX version.
+    The folder knows the step, the first carry and the data that made it, and refuses a call in
+    which any has changed. A kill or a full disk loses at most the work since the last checkpoint.
+    The samples are those of an unbroken run, bit for bit, given the same kind of loader, devices
+    and JAX version.
 
     Args:
         loader: A `DeviceLoader` or a `HostLoader`.
         step: `step(carry, batch, info, key) -> (carry, output)`, for one chain. The key depends
             only on the seed, the chain and the step's number.
-        carry: The first carry, which is any pytree of arrays. When a run goes on, this gives only
-            the structure and the devices, and the values come from the folder.
-        path: A new or empty folder, or that of an earlier call with the same arguments.
+        carry: The first carry, which is any pytree of arrays, or the run's own last one. When a
+            run goes on, the values come from the folder.
+        path: A new or empty folder, or that of an earlier call with the same arguments. Without
+            one, the samples stay in memory.
         steps: The number of steps in all, burn-in included. A run that has this many or more is
             returned as it is.
         seed: Decides the keys, and the batches, which are those of `init_state(seed, chains)`.
@@ -131,6 +146,8 @@ def run(
         thin: Keeps `outputs[burn_in:][thin - 1 :: thin]`.
         checkpoint_seconds: The time between checkpoints. There is also one at the end.
         progress: Shows a bar with the time left.
+        overwrite: Starts afresh. It removes only a run's own files.
+        check: False goes on with another step, first carry or data values, on purpose.
 
     >>> loader = jsd.DeviceLoader(np.arange(10), batch_size=2, order=jsd.Sequential())
     >>> def step(total, batch, info, key):
@@ -142,7 +159,7 @@ def run(
     ([0, 2, 4, 6, 8], 45)
     """
     _check_call(loader, step, checkpoint_seconds, (carry, seed))
-    plan, store = plan_and_store(loader)
+    plan, _ = plan_and_store(loader)
     steps = whole_number("steps", steps, 0, _MOST_STEPS)
     settings = Settings(
         chains=None if chains is None else whole_number("chains", chains),
@@ -151,35 +168,10 @@ def run(
         thin=whole_number("thin", thin),
     )
     key = to_host(seed_key(seed))
-    keys = chain_keys(key, settings.chains) if settings.chains else key[None]
-    carry = checked_carry(carry, settings.chains)
-    team, folder = team_of(plan, carry), RunFolder(path)
-
-    with processes.together(team):
-        found = folder.manifest()
-        saved = folder.checkpoint(found) if found else None
-    wanted = _describe(loader, settings, key)
-    _check_processes_agree(team, wanted, steps, folder, saved)
-    with processes.together(team):
-        # Check what is known before `step` is traced, which another loader or carry could make
-        # fail with a less helpful error. A Python number gets its type only from that trace.
-        if found:
-            typed = found.carry if has_weak_types(carry) else outline_of(carry)
-            folder.check(found, wanted._replace(carry=typed, output=found.output))
-    running = Chains(store, plan, step, settings, keys, carry, saved.steps if saved else 0)
-    wanted = wanted._replace(carry=outline_of(running.carry), output=outline_of(running.draw_spec))
-    with processes.together(team):
-        if found:
-            folder.check(found, wanted)
-    if saved:
-        running.restore(saved.carry)
-
-    session = _Session(folder, wanted, running, saved)
-    del saved  # Its copy of the carry could be large.
-    session.run_to(steps, checkpoint_seconds, bool(progress))
-    draws = folder.samples(wanted, session.steps)
-    samples = jax.tree.unflatten(jax.tree.structure(running.draw_spec), draws)
-    return Run(samples, running.carry, session.steps, settings.chains)
+    call = _Call(loader, step, settings, key, checked_carry(carry, settings.chains), steps)
+    if path is None:
+        return call.in_memory(bool(progress))
+    return call.in_folder(RunFolder(path), checkpoint_seconds, bool(progress), overwrite, check)
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
@@ -207,115 +199,170 @@ def open_run(path: str | os.PathLike[str]) -> Run:
     return Run(samples, carry, saved.steps, manifest.settings["chains"])
 
 
-class _Session:
-    """One call of `run`. Every process of the team goes through it, and the first one writes."""
+class _Call:
+    """One call of `run`, with checked arguments. Every process of the team goes through it."""
 
     def __init__(
-        self, folder: RunFolder, manifest: Manifest, chains: Chains, saved: Checkpoint | None
+        self, loader: Loader, step: Any, settings: Settings, key: Any, carry: PyTree, steps: int
     ) -> None:
-        self._folder = folder
-        self._manifest = manifest
-        self._chains = chains
-        self._team = chains.team
-        self._writer: RunWriter | None = None
-        self._is_new = saved is None
-        self._saved_steps = saved.steps if saved else 0
-        none_yet = np.full(manifest.settings["chains"] or 1, -1, np.int64)
-        # It is replaced whole, so that Ctrl-C finds a carry and a step count that belong together.
-        self._latest = Advance(
-            self._saved_steps, chains.carry, [], saved.not_finite if saved else none_yet
+        self._loader, self._step, self._settings = loader, step, settings
+        self._key, self._carry, self._steps = key, carry, steps
+        self._plan, self._store = plan_and_store(loader)
+        self._team = team_of(self._plan, carry)
+
+    def in_memory(self, progress: bool) -> Run:
+        manifest = self._manifest()
+        _check_processes_agree(self._team, manifest, self._steps, None)
+        chains = self._chains(0)
+        writer = InMemory(jax.tree.leaves(chains.draw_spec), manifest.draws_after(self._steps))
+        session = Session(chains, self._start(chains, None), writer, None, _warn_of_not_finite)
+        session.run_to(self._steps, math.inf, progress)
+        return self._result(chains, session, writer.samples(self._steps))
+
+    def in_folder(
+        self, folder: RunFolder, seconds: float, progress: bool, overwrite: bool, check: bool
+    ) -> Run:
+        team = self._team
+        with processes.together(team):
+            if overwrite:
+                folder.check_may_overwrite()
+            found = None if overwrite else folder.manifest()
+            saved = folder.checkpoint(found) if found else None
+        manifest = self._manifest()
+        _check_processes_agree(team, manifest, self._steps, saved)
+        with processes.together(team):
+            # Check what is known before `step` is traced, which another loader or carry could make
+            # fail with a less helpful error. A Python number gets its type only from that trace.
+            if found:
+                if saved and self._has_same_chances(saved.recipe):
+                    manifest.settings["order"] = found.settings["order"]
+                typed = found.carry if has_weak_types(self._carry) else outline_of(self._carry)
+                folder.check(found, manifest._replace(carry=typed, output=found.output))
+        code = outline_of_code(self._step)  # Before a call can change what it refers to.
+        chains = self._chains(saved.steps if saved else 0)
+        manifest = manifest._replace(
+            carry=outline_of(chains.carry), output=outline_of(chains.draw_spec)
         )
-
-    @property
-    def steps(self) -> int:
-        return self._latest.steps
-
-    def run_to(self, steps: int, checkpoint_seconds: float, progress: bool) -> None:
-        from tqdm.auto import tqdm
+        given = carry_likeness(chains.carry, plain_leaves(chains.carry))
+        with processes.together(team):
+            if found:
+                folder.check(found, manifest)
+            if saved and not self._steps:  # It only opens the run.
+                recipe = saved.recipe
+            else:
+                step = Computation(chains.operations(), code)
+                recipe = self._recipe(folder, found, saved, step, given, check)
+        if saved:
+            chains.restore(saved.carry)
+        start, is_new = self._start(chains, saved), saved is None
+        del saved  # Its copy of the carry could be large.
 
         with contextlib.ExitStack() as stack:
-            self._begin(stack)
-            if self.steps >= steps:
-                return
-            self._chains.compile()
-            bar = None
-            if progress and self._writer:
-                bar = stack.enter_context(tqdm(total=steps, initial=self.steps, unit="step"))
+            arrays = plain_leaves(chains.carry) if is_new else []
+            first = Checkpoint(start.steps, arrays, start.not_finite, recipe)
+            writer = None
+            with processes.together(team):
+                if _first_process(team) == jax.process_index():
+                    writer = stack.enter_context(folder.writing(manifest, first, is_new, overwrite))
+            with processes.together(team):
+                if not (writer or folder.manifest()):
+                    raise FileNotFoundError(f"{folder.path} holds no run. {_SHARED_FOLDER}")
+            del arrays, first
+            _warn_of_not_finite(start.not_finite)
+            session = Session(chains, start, writer, recipe, _warn_of_not_finite)
             try:
-                self._take_rounds(steps, checkpoint_seconds, bar)
-            except KeyboardInterrupt:
-                if not self._team.spans_processes:  # Saving would wait for all of them.
-                    self._save()
-                raise
+                session.run_to(self._steps, seconds, progress)
             except OSError as error:
                 error.add_note(
-                    f"The run in {self._folder.path} is safe up to step {self._saved_steps}. Mend "
-                    "the cause, and call run again to go on from there."
+                    f"The run in {folder.path} is safe up to step {session.saved_steps}. Mend the "
+                    "cause, and call run again to go on from there."
                 )
                 raise
+            done = session.latest.steps
+            draws = writer.samples(done) if writer else folder.samples(manifest, done)
+        return self._result(chains, session, draws)
 
-    def _begin(self, stack: contextlib.ExitStack) -> None:
-        start = self._checkpoint()
-        with processes.together(self._team):
-            if _first_process(self._team) == jax.process_index():
-                writing = self._folder.writing(self._manifest, start, self._is_new)
-                self._writer = stack.enter_context(writing)
-        with processes.together(self._team):
-            if not (self._writer or self._folder.manifest()):
-                raise FileNotFoundError(f"{self._folder.path} holds no run. {_SHARED_FOLDER}")
+    def _manifest(self) -> Manifest:
+        """That of this call, but for the carry and the output, whose types the step decides."""
+        plan = self._plan
+        order, dataset = np.asarray(plan.digests).tolist()
+        facts = {
+            "key": self._key.tolist(),
+            **dataclasses.asdict(self._settings),
+            "row_count": plan.whole.row_count,
+            "batch_size": plan.whole.batch_size,
+            "order": order,
+            "dataset": dataset,
+            "parts": plan.whole.parts,
+            "first_slot": 0 if plan.first_slot is None else int(plan.first_slot[0]),
+        }
+        return Manifest(facts, outline_of(jax.eval_shape(plain, self._loader.spec)), None, None)
 
-    def _take_rounds(self, steps: int, checkpoint_seconds: float, bar: Any) -> None:
-        aim = min(max(checkpoint_seconds, _SHORTEST_ROUND_SECONDS), _ROUND_SECONDS)
-        length, saved_at = 1, time.monotonic()
-        while self.steps < steps:
-            length = min(length, steps - self.steps)
-            started = time.monotonic()
-            self._take_round(length)
-            now = time.monotonic()
-            if bar is not None:
-                bar.update(length)
-            growth = aim / max(now - started, aim / _MOST_GROWTH)
-            length, due = max(1, int(length * growth)), now - saved_at >= checkpoint_seconds
-            if self._team.spans_processes:  # Their clocks differ, so all follow the first.
-                (length, due), *_ = processes.exchange(self._team, [length, bool(due)]).values()
-            if due or self.steps == steps:
-                self._save()
-                saved_at = time.monotonic()
+    def _chains(self, done: int) -> Chains:
+        chains = self._settings.chains
+        keys = chain_keys(self._key, chains) if chains else self._key[None]
+        return Chains(self._store, self._plan, self._step, self._settings, keys, self._carry, done)
 
-    def _take_round(self, length: int) -> None:
-        failure: Failure | None = None
-        before = self._latest.not_finite
-        for leg in self._chains.advance(length):
-            if self._writer and leg.draws and not failure:
-                failure = attempt(self._writer.add, leg.steps, leg.draws)
-            # Other processes need this one for the rest of the round, so an error has to wait.
-            if not failure:
-                known = self._latest.not_finite
-                not_finite = np.where(known < 0, leg.not_finite, known)
-                self._latest = leg._replace(draws=[], not_finite=not_finite)
-        with processes.together(self._team):
-            if failure:
-                raise failure.error
-        for chain in np.flatnonzero(self._latest.not_finite != before):
-            first = self._latest.not_finite[chain]
-            warnings.warn(
-                f"the output of chain {chain} is not finite at step {first}, counting both from 0. "
-                "The run goes on. If the sampler has diverged, start a new run with a smaller step "
-                "size.",
-                RuntimeWarning,
-                stacklevel=5,
+    def _start(self, chains: Chains, saved: Checkpoint | None) -> Advance:
+        if saved:
+            return Advance(saved.steps, chains.carry, [], saved.not_finite)
+        return Advance(0, chains.carry, [], np.full(self._settings.lanes, -1, np.int64))
+
+    @functools.cached_property
+    def _chances(self) -> Sketch | None:
+        chances = self._plan.whole.chances()
+        return None if chances is None else sketch_of(chances)
+
+    def _has_same_chances(self, earlier: Recipe | None) -> bool:
+        """Weights that follow from a mode differ in their last bits when that does."""
+        return bool(
+            earlier and earlier.chances and self._chances and self._chances.is_like(earlier.chances)
+        )
+
+    def _recipe(
+        self,
+        folder: RunFolder,
+        found: Manifest | None,
+        saved: Checkpoint | None,
+        step: Computation,
+        carry: Likeness,
+        check: bool,
+    ) -> Recipe:
+        """What the next checkpoint is made by. It refuses a call that differs from the last."""
+        earlier = saved and saved.recipe
+        origin = self._plan.origin or Origin(self._plan, self._store, Order(), {})
+        data = origin.known(earlier.data.rows.size if earlier else None)
+        recipe = Recipe(step, [carry], data, self._chances)
+        if not (found and saved):
+            return recipe
+        recipe = recipe.after(earlier, saved.carry)
+        if not check:
+            return recipe
+        change = earlier and ", and ".join(recipe.differences(earlier))
+        if not earlier and found.batch_values:
+            change = other_data(self._loader, found.batch, found.batch_values)
+        if change:
+            raise ValueError(
+                f"{folder.path} holds a run with {change}. Its samples are not those of this call. "
+                "For a new run, pass overwrite=True or name another folder. To go on with this "
+                "one in spite of the change, pass check=False."
             )
+        return recipe
 
-    def _checkpoint(self) -> Checkpoint:
-        steps, carry, _, not_finite = self._latest
-        return Checkpoint(steps, [to_host(x) for x in jax.tree.leaves(plain(carry))], not_finite)
+    def _result(self, chains: Chains, session: Session, draws: list[np.ndarray]) -> Run:
+        samples = jax.tree.unflatten(jax.tree.structure(chains.draw_spec), draws)
+        return Run(samples, chains.carry, session.latest.steps, self._settings.chains)
 
-    def _save(self) -> None:
-        checkpoint = self._checkpoint()
-        with processes.together(self._team):
-            if self._writer:
-                self._writer.save(checkpoint)
-        self._saved_steps = checkpoint.steps
+
+def _warn_of_not_finite(first_steps: np.ndarray) -> None:
+    """For each chain that has one, of its first step whose output was not finite."""
+    for chain in np.flatnonzero(first_steps >= 0):
+        warn(
+            f"the output of chain {chain} is not finite at step {first_steps[chain]}, counting "
+            "both from 0. The run goes on. If the sampler has diverged, start a new run with a "
+            "smaller step size.",
+            RuntimeWarning,
+        )
 
 
 def _first_process(team: Placement) -> int:
@@ -339,25 +386,8 @@ def _check_call(loader: Any, step: Any, checkpoint_seconds: Any, values: PyTree)
         raise TypeError(NOT_TRACEABLE)
 
 
-def _describe(loader: Loader, settings: Settings, key: np.ndarray) -> Manifest:
-    """The manifest of a call, but for the carry and the output, whose types the step decides."""
-    plan, _ = plan_and_store(loader)
-    order, dataset = np.asarray(plan.digests).tolist()
-    facts = {
-        "key": key.tolist(),
-        **dataclasses.asdict(settings),
-        "row_count": plan.whole.row_count,
-        "batch_size": plan.whole.batch_size,
-        "order": order,
-        "dataset": dataset,
-        "parts": plan.whole.parts,
-        "first_slot": 0 if plan.first_slot is None else int(plan.first_slot[0]),
-    }
-    return Manifest(facts, *summarize(loader), None, None)
-
-
 def _check_processes_agree(
-    team: Placement, manifest: Manifest, steps: int, folder: RunFolder, saved: Checkpoint | None
+    team: Placement, manifest: Manifest, steps: int, saved: Checkpoint | None
 ) -> None:
     if not team.spans_processes:
         return
@@ -370,6 +400,6 @@ def _check_processes_agree(
         )
     if len(set(checkpoints)) > 1:
         raise ValueError(
-            f"the processes find checkpoints of {list(checkpoints)} steps in {folder.path}. "
+            f"the processes find checkpoints of {list(checkpoints)} steps in the folder. "
             f"{_SHARED_FOLDER} No other job may write to it."
         )

@@ -17,6 +17,7 @@ import numpy as np
 from jax.tree_util import DictKey, GetAttrKey
 
 from jax_sgmc_data.base.fields import PyTree, field_path
+from jax_sgmc_data.loaders.placement import to_host
 
 Outline = dict[str, Any] | None
 
@@ -47,6 +48,11 @@ def is_key(x: Any) -> bool:
 def plain(tree: PyTree) -> PyTree:
     """`tree` with the words of each typed key in its place."""
     return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
+
+
+def plain_leaves(tree: PyTree) -> list[np.ndarray]:
+    """The arrays of `plain(tree)` in NumPy. All processes that hold a part must call this."""
+    return [to_host(x) for x in jax.tree.leaves(plain(tree))]
 
 
 def map_plain(fn: Callable[..., jax.Array], tree: PyTree, *rest: PyTree) -> PyTree:

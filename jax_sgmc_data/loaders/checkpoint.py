@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.replacing import replacing
+from jax_sgmc_data.base.replacing import local_path, replacing
 from jax_sgmc_data.loaders.placement import to_host
 from jax_sgmc_data.loaders.plan import Plan
 from jax_sgmc_data.orders import words
@@ -77,13 +77,14 @@ def decode(checkpoint: Any, plan: Plan, check: bool) -> tuple[np.ndarray, np.nda
 
 def write(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> None:
     """Replaces the file at `path` in one step, so that a kill leaves the old one whole."""
+    path = local_path(path, "save_state")
     if jax.process_index() == 0:
-        with replacing(os.path.realpath(os.path.expanduser(path))) as file:
+        with replacing(path) as file:
             file.write(json.dumps(checkpoint).encode() + b"\n")
 
 
 def _read(path: str | os.PathLike[str]) -> Any:
-    with open(os.path.expanduser(path), "rb") as file:
+    with open(local_path(path, "load_state"), "rb") as file:
         size = os.fstat(file.fileno()).st_size
         try:
             return json.loads(file.read()) if size <= _LARGEST_FILE else None

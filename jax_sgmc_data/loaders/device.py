@@ -1,12 +1,13 @@
 """The loader whose rows live on the device, where a batch is a gather."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jax_sgmc_data.base.fields import PyTree, device_spec, each_row, row_bytes
 from jax_sgmc_data.base.forks import check_jax_can_run
@@ -15,16 +16,20 @@ from jax_sgmc_data.loaders import processes
 from jax_sgmc_data.loaders.delivery import LONGEST_DELIVERY, Delivery, only
 from jax_sgmc_data.loaders.device_rows import take
 from jax_sgmc_data.loaders.loader import Loader
+from jax_sgmc_data.loaders.placement import Placement
 from jax_sgmc_data.loaders.plan import Plan
 from jax_sgmc_data.loaders.programs import Programs
 from jax_sgmc_data.loaders.state import Batches, State
 from jax_sgmc_data.loaders.store import Stats, Store, even_block, fetch_each
 from jax_sgmc_data.loaders.upload import upload_to
 from jax_sgmc_data.orders.order import Order
+from jax_sgmc_data.orders.parts import Parts
 from jax_sgmc_data.orders.schedule import Draw, Position, Schedule
 from jax_sgmc_data.orders.uniform import Shuffle
-from jax_sgmc_data.orders.words import computed_once
-from jax_sgmc_data.transforms.pipeline import Pipeline
+from jax_sgmc_data.orders.words import computed_once, word
+from jax_sgmc_data.sources.source import Table
+from jax_sgmc_data.transforms.host_maps import as_sent
+from jax_sgmc_data.transforms.pipeline import Pipeline, in_few_shapes
 
 # A block should stay in a CPU core's own cache while the loop works through it.
 _BLOCK_BYTES = 2**18
@@ -74,13 +79,12 @@ class DeviceLoader(Loader):
             pipeline, batch_size, order, sharding, draws_on_host=False, split_rows=split_rows
         )
         spec = device_spec(table.spec)
-        read = functools.partial(table.read_as, spec=spec)
-        processes.check_loaders(plan, read, parts=plan.whole.parts)
+        processes.check_loaders(plan, as_sent(table, spec), parts=plan.whole.parts)
         with processes.together(plan.placement):
             fields, schedule = upload_to(plan.placement, table, plan.whole)
         table.close()
         plan = replaced(plan, whole=schedule, digests=plan.placement.replicate(plan.digests))
-        super().__init__(plan, DeviceStore(fields, spec))
+        super().__init__(plan, DeviceStore(fields, spec), order, table)
 
 
 class DeviceStore(Store):
@@ -88,6 +92,7 @@ class DeviceStore(Store):
 
     _dynamic = ("_fields",)
     _passengers = ("_loops",)
+    owns_rows = True
 
     def __init__(self, fields: PyTree, spec: PyTree) -> None:
         self._fields = fields
@@ -107,7 +112,24 @@ class DeviceStore(Store):
         return self._gather(plan, at, length)
 
     def gather(self, plan: Plan, indices: jax.Array) -> PyTree:
-        return self._take(indices.astype(jnp.int32))  # As an order gives them.
+        placement, whole = plan.placement, plan.whole
+        indices = indices.astype(jnp.int32)  # As an order gives them.
+        if not isinstance(whole, Parts):
+            return placement.each(take, (None, None), None)(self._fields, indices)
+
+        def from_own_part(fields: PyTree, indices: jax.Array) -> PyTree:
+            places, is_here = whole.place_in(word(placement.shard_index())[None], indices)
+
+            def shared(x: jax.Array) -> jax.Array:
+                own = jnp.where(jnp.expand_dims(is_here, range(1, x.ndim)), x, jnp.zeros_like(x))
+                return lax.psum(own, placement.axes).astype(x.dtype)
+
+            return jax.tree.map(shared, take(fields, places.astype(jnp.int32)))
+
+        return placement.each(from_own_part, (0, None), None)(self._fields, indices)
+
+    def table(self, plan: Plan) -> Table:
+        return _FromDevice(self, plan)
 
     def longest_block(self, plan: Plan, state: State | None, steps: int, lanes: int = 1) -> int:
         return even_block(steps, min(_LONGEST_BLOCK, self._batches_in(_BLOCK_BYTES // lanes, plan)))
@@ -123,7 +145,7 @@ class DeviceStore(Store):
             yield ready
 
     def placed(self, plan: Plan) -> Self:
-        processes.check_loaders(plan, self._take)
+        processes.check_loaders(plan, self.table(replaced(plan, placement=Placement())))
         return plan.placement.replicate(self)
 
     def stats(self, plan: Plan) -> Stats:
@@ -169,6 +191,18 @@ class DeviceStore(Store):
 
     def _take(self, row: Any) -> PyTree:
         return take(self._fields, row)
+
+
+class _FromDevice(Table):
+    def __init__(self, store: DeviceStore, plan: Plan) -> None:
+        self.spec, self._length = store.spec, plan.whole.row_count
+        self._gather = store.compiled(DeviceStore.gather, plan)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, indices: np.ndarray) -> PyTree:
+        return in_few_shapes(self._gather, indices.astype(np.int32), len(indices))
 
 
 def _as_index(draw: Draw, schedule: Schedule) -> Draw:

@@ -20,6 +20,7 @@ from jax import lax
 from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.base.failures import Failure, attempt
 from jax_sgmc_data.base.fields import PyTree, each_row, spec_of, stacked_spec
+from jax_sgmc_data.base.operations import incidental
 from jax_sgmc_data.base.traces import holds_tracer
 from jax_sgmc_data.bridge import interrupts
 from jax_sgmc_data.bridge.callback import call_host, call_together, look_up_on_host
@@ -38,6 +39,8 @@ from jax_sgmc_data.loaders.store import Stats, Store, even_block, fetch_each, ma
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.schedule import Position
 from jax_sgmc_data.orders.uniform import Shuffle
+from jax_sgmc_data.sources.source import Table
+from jax_sgmc_data.transforms.host_maps import as_sent
 from jax_sgmc_data.transforms.pipeline import Pipeline
 
 # A row's number, mask and weight, and its share of the order's temporary arrays.
@@ -105,7 +108,7 @@ class HostLoader(Loader):
             memory_limit=memory_limit,
             decodes=table.decoded_bytes > 0,
         )
-        super().__init__(plan, HostStore(plan, Reader(table, budget, workers)))
+        super().__init__(plan, HostStore(plan, Reader(table, budget, workers)), order, table)
 
 
 class HostStore(Store):
@@ -177,8 +180,14 @@ class HostStore(Store):
         self.budget(plan).check(local_devices_in_use(), count, remedy="a smaller count")
 
     def gather(self, plan: Plan, indices: jax.Array) -> PyTree:
-        peers = manual_axes() if plan.placement.mesh else plan.peers
-        return look_up_on_host(self.reader.gather, self.spec, indices, peers)
+        def look_up(indices: jax.Array) -> PyTree:
+            peers = manual_axes() if plan.placement.mesh else plan.peers
+            return look_up_on_host(self.reader.gather, self.spec, indices, peers)
+
+        return plan.placement.each(look_up, (None,), None)(indices)
+
+    def table(self, plan: Plan) -> Table:
+        return as_sent(self.reader.table, self.spec)
 
     def longest_block(self, plan: Plan, state: State | None, steps: int, lanes: int = 1) -> int:
         budget = self.budget(plan)
@@ -263,7 +272,7 @@ class HostStore(Store):
             "memory_limit": self.budget(plan).total,
             "block length": self._block_length(plan, 1),
         }
-        processes.check_loaders(plan, self.reader.sample, **sizes)
+        processes.check_loaders(plan, self.table(plan), **sizes)
 
     def _block_length(
         self, plan: Plan, chains: int, wanted_bytes: int = READ_BYTES, is_all: bool = False
@@ -339,14 +348,15 @@ class HostStore(Store):
         @placement.automatic
         def if_stale(key: jax.Array, cursor: jax.Array, cache: Cache) -> Cache:
             at = plan.position(key, cursor)
-            stale = ~cache.holds(self._loader_id, at)
+            name = incidental(self._loader_id)
+            stale = ~cache.holds(name, at)
             if plan.peers:  # Shards fetch together, so that they can fail together.
                 stale = lax.pmax(stale.astype(jnp.int32), plan.peers) > 0
             block = placement.place(vary_like(cache.block, (key, cursor)), 1)
             fetch = functools.partial(self._fetch, plan, at, length)
             block = refilled(block, stale, fetch, self._chain_check(plan, length))
             used = jnp.where(stale, 0, Tag.unpack(cache.tag).used)
-            tag = Tag(self._loader_id, at, used)
+            tag = Tag(name, at, used)
             return Cache(tag.pack(), placement.place(block, 1))
 
         return if_stale(key, cursor, cache)

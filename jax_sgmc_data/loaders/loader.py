@@ -17,14 +17,18 @@ from jax_sgmc_data.base.traces import holds_tracer
 from jax_sgmc_data.bridge.meshes import vary_like
 from jax_sgmc_data.loaders import checkpoint, driven, loops, processes
 from jax_sgmc_data.loaders.iterator import Epochs
+from jax_sgmc_data.loaders.origin import Origin
 from jax_sgmc_data.loaders.placement import Placement, to_host
 from jax_sgmc_data.loaders.plan import Plan, map_rows_with
 from jax_sgmc_data.loaders.state import Batches, MiniBatchInformation, State
 from jax_sgmc_data.loaders.store import Stats, Store
 from jax_sgmc_data.orders.keys import Seeds, chain_keys, seed_key
+from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.schedule import Cursor
 from jax_sgmc_data.orders.words import Word
+from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.transforms.pipeline import refuse_random
+from jax_sgmc_data.transforms.same_rows import label_digests
 from jax_sgmc_data.transforms.stages import TracedMaps
 
 
@@ -33,8 +37,8 @@ class Loader(Frozen):
 
     __slots__ = ("_flat",)  # Apart from the attributes, so that no changed copy inherits it.
 
-    def __init__(self, plan: Plan, store: Store) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, store: Store, order: Order, table: Table) -> None:
+        self._plan = replaced(plan, origin=Origin(plan, store, order, label_digests(table)))
         self._store = store
 
     @property
@@ -115,11 +119,6 @@ class Loader(Frozen):
         """
         plan = self._plan
         refuse_random("gather", plan.random_maps)
-        if plan.whole.parts > 1:
-            raise ValueError(
-                "gather needs every row on every device, but this loader has split_rows. Build "
-                "another without it, or a HostLoader."
-            )
         rows = row_numbers(indices, self.observation_count)
         return self._store.compiled(_gathered, plan)(rows)
 
@@ -426,14 +425,13 @@ def _several(
 
 
 def _gathered(store: Store, plan: Plan, indices: jax.Array) -> PyTree:
-    def on_each_device(store: Store, maps: TracedMaps | None, indices: jax.Array) -> PyTree:
-        rows = store.gather(plan, indices.ravel())
+    def finish(maps: TracedMaps | None, rows: PyTree) -> PyTree:
         if maps is not None:
             rows = map_rows_with(maps, rows, Seeds.fixed(indices.size).words)
         return jax.tree.map(lambda x: x.reshape((*indices.shape, *x.shape[1:])), rows)
 
-    gather = plan.placement.each(on_each_device, (None, None, None), None)
-    return gather(store, plan.maps, plan.placement.place(indices))
+    rows = store.gather(plan, plan.placement.place(indices.ravel()))
+    return plan.placement.each(finish, (None, None), None)(plan.maps, rows)
 
 
 def _check_state(state: Any, one_chain_for: str | None = None) -> None:

@@ -1,7 +1,8 @@
 """Which rows a loader's shard gets, where they go, and which JAX maps follow."""
 
 import functools
-from typing import Any, Self
+import weakref
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +42,10 @@ class Plan(Frozen):
         maps: The dataset's JAX maps as they were when the loader was built, or None.
         random_maps: How many of the dataset's maps are random, on the host or in JAX.
         draws_on_host: Whether the order runs in NumPy. Its tables then stay out of compiled code.
+        origin: The loader's `Origin`, for as long as the loader lives.
     """
+
+    _passengers = ("origin",)
 
     def __init__(
         self,
@@ -78,6 +82,7 @@ class Plan(Frozen):
         self.maps = maps if self.placement.is_default else self.placement.replicate(maps)
         self.random_maps = pipeline.random_maps
         self.draws_on_host = draws_on_host
+        self.origin: Any = None
         note_jax_started()
 
     @property
@@ -147,6 +152,8 @@ class Plan(Frozen):
         weight = draw.weight
         if self.peers is not None:
             weight = jnp.where(self.first_slot < word(_NO_SLOT), weight, np.nan)
+        equal = None if self.peers else self.whole.equal_weight
+        _note_giver(draw.row, Giver(self.origin, weight, equal))
         return MiniBatchInformation(self.whole.row_count, draw.mask, self.width, weight, draw.row)
 
     def check_can_run(self) -> None:
@@ -161,6 +168,35 @@ class Plan(Frozen):
                 "this loader was built with jax_enable_x64 on, but is used with it off, which "
                 "would cut its values to 32 bits. Build it under the setting that it runs with."
             )
+
+
+class Giver(NamedTuple):
+    """What is known of a batch beside its information.
+
+    Attributes:
+        origin: Its loader's.
+        weight: The array that the loader gave as `info.weight`.
+        equal_weight: As for its `Schedule`.
+    """
+
+    origin: Any
+    weight: Any
+    equal_weight: float | None
+
+
+# By the id of each living `info.index`. The information is a tuple of five, with no room for more.
+_givers: dict[int, tuple[weakref.ref[Any], Giver]] = {}
+
+
+def giver_of(info: MiniBatchInformation) -> Giver | None:
+    """None once the information has passed into or out of a transformation, such as `jit`."""
+    found = _givers.get(id(getattr(info, "index", None)))
+    return found and found[1]
+
+
+def _note_giver(index: Any, giver: Giver) -> None:
+    number = id(index)
+    _givers[number] = weakref.ref(index, lambda _: _givers.pop(number, None)), giver
 
 
 def map_rows_with(maps: TracedMaps, rows: PyTree, words: Word) -> PyTree:

@@ -22,6 +22,7 @@ from jax_sgmc_data.orders.schedule import POSITION_WORDS, Draw, Position, Schedu
 from jax_sgmc_data.orders.words import Word, namespace, word
 from jax_sgmc_data.sources.chunk_cache import ChunkCache
 from jax_sgmc_data.sources.source import Table
+from jax_sgmc_data.transforms.same_rows import sample
 from jax_sgmc_data.workers.threads import Threads
 
 # What a row takes at the peak of an order's temporary arrays.
@@ -151,8 +152,9 @@ class Reader:
                 if finish is kind[-1]:
                     self._loops.pop((kind, chains)).cancel()
 
-    def sample(self, indices: np.ndarray) -> PyTree:
-        """Rows outside any chain. Random maps get fixed seeds."""
+    def __stands_for__(self) -> PyTree:
+        """Some rows, by which a run knows a second loader that its step reads from."""
+        indices = sample(len(self.table), min(len(self.table), self.table.first_rows or 4096))
         return self.table.read_as(indices, self.spec, Seeds.fixed(len(indices)))
 
     def gather(self, indices: np.ndarray) -> PyTree:

@@ -13,6 +13,7 @@ from jax_sgmc_data.loaders.plan import Plan
 from jax_sgmc_data.loaders.programs import BoundLoop, Programs
 from jax_sgmc_data.loaders.state import Batches, Cache, State
 from jax_sgmc_data.orders.schedule import Draw, Position
+from jax_sgmc_data.sources.source import Table
 
 T = TypeVar("T")
 
@@ -46,9 +47,11 @@ class Store(Frozen, abc.ABC):
 
     Attributes:
         spec: One row as it reaches the device, before the plan's maps.
+        owns_rows: Whether it has a copy of the rows, which nobody can change.
     """
 
     spec: PyTree
+    owns_rows = False
 
     @abc.abstractmethod
     def next_batch(self, plan: Plan, state: State) -> tuple[State, Batches]:
@@ -60,7 +63,11 @@ class Store(Frozen, abc.ABC):
 
     @abc.abstractmethod
     def gather(self, plan: Plan, indices: jax.Array) -> PyTree:
-        """In compiled code, on one device: the stored rows at a vector of valid row numbers."""
+        """In compiled code: the stored rows at a vector of valid row numbers, on every device."""
+
+    @abc.abstractmethod
+    def table(self, plan: Plan) -> Table:
+        """The stored rows, for the host to read."""
 
     @abc.abstractmethod
     def longest_block(self, plan: Plan, state: State | None, steps: int, lanes: int = 1) -> int:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree, device_spec, row_bytes
+from jax_sgmc_data.base.grouping import ranges
 from jax_sgmc_data.base.traces import holds_tracer
 from jax_sgmc_data.loaders.device_rows import Chosen, Cut, Dense, Sparse
 from jax_sgmc_data.loaders.placement import Placement
@@ -23,7 +24,7 @@ from jax_sgmc_data.sources.arrays import ArrayColumn, aligned_empty
 from jax_sgmc_data.sources.columns import Columns
 from jax_sgmc_data.sources.concatenated import Concatenated
 from jax_sgmc_data.sources.source import Table, sweep
-from jax_sgmc_data.sources.sparse import SparseColumn, ranges
+from jax_sgmc_data.sources.sparse import SparseColumn
 from jax_sgmc_data.transforms.host_maps import HostCast
 from jax_sgmc_data.transforms.segments import Cuts, Segmented
 from jax_sgmc_data.transforms.views import Selection, Zipped, rows_at

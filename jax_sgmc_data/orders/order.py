@@ -71,6 +71,10 @@ class Order(Frozen):
         """
         return CheckedSchedule(portable(self), row_count, batch_size)
 
+    def __leaves_out_rows__(self, row_count: int, batch_size: int) -> bool:
+        """Whether it is known that some rows never come, and so are part of no estimate."""
+        return False
+
     def _flatten(self) -> tuple[list[Any], Any]:
         settings, children = _attributes(self)
         return list(children.values()), (tuple(children), tuple(settings.items()))

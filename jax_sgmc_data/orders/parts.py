@@ -80,6 +80,12 @@ class Parts(Schedule):
         start, _ = self._bounds(self._part(at))
         return row - start.astype(row.dtype)
 
+    def place_in(self, part: Word, row: Word) -> tuple[Word, Word]:
+        """Where `row` lies among the rows of a `part`, and whether it is one of them."""
+        start, size = self._bounds(part)
+        place = word(row) - start  # It wraps around for an earlier row.
+        return namespace(place).minimum(place, size - 1), place < size
+
     def draw(self, at: Position) -> Draw:
         part = self._part(at)
         high, low = unpack(at.key)

@@ -151,6 +151,16 @@ class Schedule(Frozen):
     def steps_per_epoch(self) -> int:
         return self.last_start // self.batch_size + 1
 
+    @property
+    def equal_weight(self) -> float | None:
+        """The weight of every row of every batch, if that is known to be the same."""
+        is_equal = type(self).draw is Schedule.draw and self.remainder != "pad"
+        return self.row_count / self.batch_size if is_equal else None
+
+    def chances(self) -> np.ndarray | None:
+        """If the order was made from weights, a number for each row that is in proportion."""
+        return None
+
     def narrowed(self, width: int) -> Self:
         """The schedule of `width` slots of each batch, from a position's `first_slot` on."""
         return self if width == self.width else replaced(self, width=width)

@@ -53,6 +53,9 @@ class Sequential(BuiltIn):
     def rows(self, key: Pair, position: Word, row_count: int) -> Word:
         return position
 
+    def __leaves_out_rows__(self, row_count: int, batch_size: int) -> bool:
+        return self.remainder == "drop" and row_count % batch_size > 0
+
     def __identity__(self) -> Identity:
         return "Sequential", f"remainder={self.remainder!r}"
 

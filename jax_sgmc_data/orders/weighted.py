@@ -35,6 +35,9 @@ class _Aliased(Schedule):
         weights = row_count * _BUCKET / batch_size / np.maximum(units, 1)
         self.weights = weights.astype(self.weight_dtype)
 
+    def chances(self) -> np.ndarray:
+        return 1 / np.asarray(self.weights, np.float32)
+
     @property
     def _table(self) -> Word:
         return self.order._alias_table  # type: ignore[attr-defined]  # noqa: SLF001
@@ -74,6 +77,9 @@ class Weighted(BuiltIn):
 
     def __identity__(self) -> Identity:
         return "Weighted", "", *table_identity(self._alias_table)
+
+    def __leaves_out_rows__(self, row_count: int, batch_size: int) -> bool:
+        return not _units(self._alias_table).all()
 
     def __parts__(self, row_count: int, parts: Iterable[np.ndarray]) -> Iterable[Order]:
         check_length("weights", len(self._alias_table), row_count)

@@ -55,6 +55,9 @@ class ArrayColumn(Column):
     def take(self, indices: np.ndarray) -> np.ndarray:
         return take_rows(self._values, indices).astype(self.spec.dtype, copy=False)
 
+    def witness(self) -> np.ndarray:
+        return self._values
+
     def is_cheap_to_scan(self) -> bool:
         owner: Any = self._values
         while getattr(owner, "base", None) is not None:

@@ -51,6 +51,9 @@ class CheckedSource(Table):
             ) from error
         return map_fields(lambda *field: self._checked(len(indices), *field), self.spec, rows)
 
+    def witness(self) -> Source:
+        return self._source
+
     def close(self) -> None:
         if isinstance(self._source, Table):
             self._source.close()

@@ -1,7 +1,7 @@
 """A table made of separately stored fields."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -42,6 +42,10 @@ class Column(abc.ABC):
 
     def close(self) -> None:
         """Closes files. They reopen on the next read."""
+
+    def witness(self) -> Any:
+        """As for a `Table`."""
+        return joint_witness(self.storages())
 
     def storages(self) -> list["Storage"]:
         """What `Columns` should read for it, once for all the columns that name the same."""
@@ -117,9 +121,28 @@ class MatrixColumn(Column):
             [exactly(part.name, part.take_from(found, indices), dtype) for part in self._parts]
         )
 
+    def witness(self) -> Any:
+        return joint_witness(self._parts)
+
     def close(self) -> None:
         for part in self._parts:
             part.close()
+
+
+class _Blank(Column):
+    """Stands in for a column that nobody will look at."""
+
+    def __init__(self, column: Column) -> None:
+        self.name, self.length, self.spec = column.name, column.length, column.spec
+
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(np.zeros((), self.spec.dtype), (len(indices), *self.spec.shape))
+
+
+def joint_witness(parts: Sequence[Any]) -> Any:
+    """The witnesses of columns or storages, unless one of them has none."""
+    found = [part.witness() if hasattr(part, "witness") else None for part in parts]
+    return None if not found or any(each is None for each in found) else found
 
 
 def common_length(names: Sequence[str], lengths: Sequence[int], advice: str = "") -> int:
@@ -138,8 +161,12 @@ def common_length(names: Sequence[str], lengths: Sequence[int], advice: str = ""
 class Columns(Table):
     """A pytree of columns of equal length. Rows out of stored order need a `fingerprint`.
 
-    A `Matrix` of columns in the tree becomes one field.
+    A `Matrix` of columns in the tree becomes one field. If the columns were made from another
+    table, `known_gaps` and `known_spans` are that one's.
     """
+
+    known_gaps: np.ndarray | None = None
+    known_spans: Sequence[np.ndarray] = ()
 
     def __init__(self, tree: PyTree, fingerprint: str | None = None) -> None:
         self.tree = tree = jax.tree.map(
@@ -197,6 +224,21 @@ class Columns(Table):
 
     def fingerprint(self) -> str:
         return self._fingerprint or super().fingerprint()
+
+    def witness(self) -> Any:
+        return joint_witness(self._columns)
+
+    def only(self, fields: Collection[int]) -> Table:
+        columns = [x if number in fields else _Blank(x) for number, x in enumerate(self._columns)]
+        table = Columns(jax.tree.unflatten(jax.tree.structure(self.spec), columns))
+        table.has_fills = self.has_fills
+        return table
+
+    def gaps(self) -> np.ndarray:
+        return super().gaps() if self.known_gaps is None else self.known_gaps
+
+    def spans(self) -> list[np.ndarray]:
+        return list(self.known_spans)
 
     def close(self) -> None:
         for column in self._columns:

@@ -151,6 +151,20 @@ class Concatenated(Derived):
             ]
         )
 
+    def gaps(self) -> np.ndarray:
+        starts = zip(self._starts, self.parts, strict=False)
+        return np.concatenate([start + part.gaps() for start, part in starts])
+
+    def spans(self) -> list[np.ndarray]:
+        found = [part.spans() for part in self.parts]
+        joined = [np.zeros((len(self), 2), np.int64) for _ in range(max(map(len, found)))]
+        end = 0  # The parts' series lie end to end.
+        for start, own in zip(self._starts, found, strict=False):
+            for whole, spans in zip(joined, own, strict=False):
+                whole[start : start + len(spans)] = spans + end
+            end += max((spans.max(initial=0) for spans in own), default=0)
+        return joined
+
     def check_fits(self, spec: PyTree) -> None:
         pairs = zip(jax.tree.leaves(self.spec), jax.tree.leaves(spec), strict=True)
         narrowed = [stored for stored, wanted in pairs if stored.dtype != wanted.dtype]

@@ -59,6 +59,10 @@ class File:
     def size(self) -> int:
         return self._stamp[1]
 
+    def witness(self) -> tuple[int, int]:
+        """Its size and the time of its last change, which a move keeps."""
+        return self._stamp[1:]
+
     @contextlib.contextmanager
     def unchanged(self, name: str) -> Iterator[None]:
         """Checks the file before and after a read of the field `name`.

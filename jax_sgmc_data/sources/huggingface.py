@@ -45,10 +45,20 @@ def huggingface_table(
         for key in tokens.fields:
             _add(tree, key, TokenColumn(tokens, key), "the tokenizer")
     builder.check_all_used()
-    if selection is None:
-        return Columns(tree)
-    stored = fingerprints.plain(len(selection))
-    return Columns(tree, fingerprints.then(stored, fingerprints.select(selection)))
+    fingerprint = fingerprints.plain(len(dataset))
+    if selection is not None:
+        fingerprint = fingerprints.then(fingerprint, fingerprints.select(selection))
+    table = _HuggingFaceTable(tree, fingerprint)
+    # It is what the package's own caches go by.
+    table.made_from = dataset._fingerprint, tokenizer, pad_value, truncate  # noqa: SLF001
+    return table
+
+
+class _HuggingFaceTable(Columns):
+    made_from: Any
+
+    def witness(self) -> Any:
+        return self.made_from
 
 
 @dataclasses.dataclass

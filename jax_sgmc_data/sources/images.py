@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jax_sgmc_data.base.arguments import one_of
 from jax_sgmc_data.base.extras import import_extra
 from jax_sgmc_data.base.fields import PyTree
+from jax_sgmc_data.base.frozen import replaced
 from jax_sgmc_data.base.sizes import centered, height_and_width
 from jax_sgmc_data.sources.chunk_cache import ChunkCache
 from jax_sgmc_data.sources.files import expand_paths, natural_order
@@ -135,6 +136,7 @@ class Images(Table):
     """The body of `from_images`. Each read decodes its files, on several threads."""
 
     first_rows = FIRST_ROWS_FROM_PYTHON
+    _skips_images = False
 
     def __init__(self, folder_or_paths: Any, size: Any, mode: str) -> None:
         import_extra("PIL.Image", "images", "from_images")
@@ -160,8 +162,16 @@ class Images(Table):
         rows = {"image": read_once_each(self._images, indices)}
         return rows if self._labels is None else rows | {"label": self._labels[indices]}
 
+    def witness(self) -> np.ndarray:
+        return self._stamps
+
+    def only(self, fields: Collection[int]) -> Table:
+        return self if 0 in fields else replaced(self, _skips_images=True)
+
     def _images(self, indices: np.ndarray) -> np.ndarray:
-        images = np.empty((len(indices), *self.spec["image"].shape), np.uint8)
+        images = np.zeros((len(indices), *self.spec["image"].shape), np.uint8)
+        if self._skips_images:
+            return images
 
         def fill(place: int) -> None:
             images[place] = self._image(int(indices[place]))

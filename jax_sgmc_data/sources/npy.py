@@ -64,6 +64,9 @@ class MappedColumn(Column):
             rows = take_rows(self._stored.view(self._members), indices)
         return rows.astype(self.spec.dtype, copy=False)
 
+    def witness(self) -> Any:
+        return self._stored.file.witness()
+
     def close(self) -> None:
         self._stored.file.close()
 

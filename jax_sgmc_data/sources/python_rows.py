@@ -8,7 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.fields import PyTree, describe, map_fields, narrow, native, unsupported
+from jax_sgmc_data.base.fields import (
+    PyTree,
+    describe,
+    map_fields,
+    narrow,
+    native,
+    spec_of,
+    unsupported,
+)
 from jax_sgmc_data.base.foreign import is_arrow_table, is_of
 from jax_sgmc_data.base.forks import PerProcess
 from jax_sgmc_data.sources.arrays import as_row, take_rows
@@ -35,14 +43,17 @@ def make_rows(name: str, make: Callable[[int], PyTree], indices: np.ndarray) -> 
     return rows
 
 
-def spec_of_first(name: str, length: int, make_first: Callable[[], list[PyTree]]) -> PyTree:
-    """The spec that row 0 sets for all others."""
+def first_row_and_spec(
+    name: str, length: int, make_first: Callable[[], list[PyTree]]
+) -> tuple[PyTree, PyTree]:
+    """Row 0 as a batch of one, and the spec that it sets for all others."""
     if not length:
         raise ValueError(f"{name} needs a row to learn its result's shape, but has none.")
     (first,) = make_first()
     if not jax.tree.leaves(first):
         raise ValueError(f"{name} returned {first!r}. It must return the new row.")
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, native(x.dtype)), first)
+    batch = jax.tree.map(lambda x: x[None].astype(native(x.dtype)), first)
+    return batch, spec_of(batch, 1)
 
 
 def stack_rows(name: str, rows: list[PyTree], indices: np.ndarray, spec: PyTree) -> PyTree:
@@ -111,13 +122,17 @@ class _Items(Table):
         self._obj = obj
         self._name = f"{type(obj).__name__}.__getitem__"
         self._length = len(obj)
-        self.spec = spec_of_first(self._name, len(obj), lambda: self._items(np.zeros(1, np.int64)))
+        first = np.zeros(1, np.int64)
+        _, self.spec = first_row_and_spec(self._name, len(obj), lambda: self._items(first))
 
     def __len__(self) -> int:
         return self._length
 
     def read(self, indices: np.ndarray) -> PyTree:
         return read_once_each(self._stacked, indices)
+
+    def witness(self) -> Any:
+        return self._obj
 
     def _stacked(self, indices: np.ndarray) -> PyTree:
         return stack_rows(self._name, self._items(indices), indices, self.spec)

@@ -2,7 +2,7 @@
 
 import abc
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.fields import PyTree, narrow_all, row_bytes
+from jax_sgmc_data.base.frozen import replaced
 from jax_sgmc_data.orders.keys import Seeds
 from jax_sgmc_data.sources.chunk_cache import ChunkCache
 
@@ -72,7 +73,8 @@ class Table(abc.ABC):
         first_rows: If rows may be slow to make, the most that a first batch should wait for.
         categories: For each field of codes, by its `field_path`, what each code stands for.
         headings: For each field that has them, the names along a row's first axis.
-        is_mapped: Whether a host map has had its say, so that those two may no longer hold.
+        is_mapped: True after a map, which may invalidate `categories` and `headings`.
+        has_fills: Whether `missing="mask"` has put values in the place of nulls.
         caches: The folders of the caches that its rows have passed through, the latest last. One
             in memory is "".
     """
@@ -86,6 +88,7 @@ class Table(abc.ABC):
     categories: Mapping[str, tuple[Any, ...]] = types.MappingProxyType({})
     headings: Mapping[str, tuple[Any, ...]] = types.MappingProxyType({})
     is_mapped: bool = False
+    has_fills: bool = False
     caches: tuple[str, ...] = ()
 
     @abc.abstractmethod
@@ -117,6 +120,28 @@ class Table(abc.ABC):
         """What decides which row has which number. Checkpoints hold its digest."""
         return fingerprints.plain(len(self))
 
+    def witness(self) -> Any:
+        """What changes whenever the rows do, such as the times of its files, or else None.
+
+        It spares a cache reading all of a large table to see if that is still the same.
+        """
+        return None
+
+    def only(self, fields: Collection[int]) -> "Table":
+        """This table, which may give zeros for all but the `fields` with these numbers."""
+        return self
+
+    def gaps(self) -> np.ndarray:
+        """The rows before which others were dropped for missing values, in rising order."""
+        return np.zeros(0, np.int64)
+
+    def spans(self) -> list[np.ndarray]:
+        """If rows may share values, as windows do: which they hold of each series beneath them.
+
+        That is an array `[row, 2]` for each series, of the first value and the one past the last.
+        """
+        return []
+
 
 class Derived(Table):
     """A table whose rows come from other tables."""
@@ -132,13 +157,39 @@ class Derived(Table):
         self.categories = dict(parts[0].categories)
         self.headings = dict(parts[0].headings)
         self.is_mapped = any(part.is_mapped for part in parts)
+        self.has_fills = any(part.has_fills for part in parts)
         self.caches = tuple(dict.fromkeys(folder for part in parts for folder in part.caches))
 
     @abc.abstractmethod
     def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree: ...
 
+    @property
+    def base(self) -> Table:
+        """The first part, which for most kinds is the only one."""
+        return self.parts[0]
+
+    def __len__(self) -> int:
+        return len(self.base)
+
     def read(self, indices: np.ndarray) -> PyTree:
         return self.read_as(indices, self.spec)
+
+    def over(self, parts: Sequence[Table]) -> "Derived":
+        """The same view or map of other parts, which have the lengths and specs of its own."""
+        return replaced(self, parts=list(parts))
+
+    def functions(self) -> list[tuple[str, Any]]:
+        """The user's functions that it applies to its parts, each with its name."""
+        return []
+
+    def only(self, fields: Collection[int]) -> Table:
+        return self.over([part.only(fields) for part in self.parts])
+
+    def gaps(self) -> np.ndarray:
+        return np.unique(np.concatenate([part.gaps() for part in self.parts]))
+
+    def spans(self) -> list[np.ndarray]:
+        return [spans for part in self.parts for spans in part.spans()]
 
     def seeds_of_parts(self, seeds: Seeds | None) -> Iterator[Seeds | None]:
         """Ranks the random maps of each part after those of the parts before it."""
@@ -184,12 +235,18 @@ def read_once_each(read: Callable[[np.ndarray], PyTree], indices: np.ndarray) ->
     return jax.tree.map(lambda field: field[places], read(distinct))
 
 
-def sweep(table: Table, spec: PyTree) -> Iterator[tuple[np.ndarray, PyTree]]:
-    """Reads every row once, in the order that suits the storage: row numbers, and their rows."""
-    order = table.storage_order()
+def sweep(
+    table: Table, spec: PyTree, chosen: np.ndarray | None = None
+) -> Iterator[tuple[np.ndarray, PyTree]]:
+    """Reads every row once, in the order that suits the storage: row numbers, and their rows.
+
+    Given `chosen` rows, it reads only those, in that order.
+    """
+    order = table.storage_order() if chosen is None else chosen
     chunk_bytes = (table.chunk_rows or 0) * table.widest_row()
     chunks = ChunkCache(min(max(4 * chunk_bytes, _SLAB_BYTES), _SWEEP_CHUNK_BYTES))
-    for indices in slabs(len(table), table.widest_row(), table.chunk_rows):
+    count = len(table if order is None else order)
+    for indices in slabs(count, table.widest_row(), table.chunk_rows):
         indices = indices if order is None else order[indices]
         with chunks.lent():
             rows = table.read_as(indices, spec)

@@ -1,10 +1,11 @@
 """A sparse matrix as a field: stored by its nonzeros, and made dense a batch at a time."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jax_sgmc_data.base.grouping import ranges
 from jax_sgmc_data.sources.arrays import aligned_empty
 from jax_sgmc_data.sources.columns import Column, Columns, Member
 
@@ -15,17 +16,6 @@ class Nonzeros(NamedTuple):
     counts: np.ndarray
     places: np.ndarray
     values: np.ndarray
-
-
-def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The numbers from each of `starts` on, `counts` of them each, end to end.
-
-    >>> ranges(np.array([5, 0, 2]), np.array([2, 0, 1])).tolist()
-    [5, 6, 2]
-    """
-    numbers = np.repeat(starts - (np.cumsum(counts) - counts), counts)
-    numbers += np.arange(len(numbers))
-    return numbers
 
 
 class CompressedRows:
@@ -87,6 +77,9 @@ class SparseColumn(Member):
                 f"{self.name} is a damaged sparse matrix: it has {width} columns, but entries in "
                 f"columns {places.min()} to {places.max()}. Save it again."
             )
+
+    def witness(self) -> Any:
+        return self.storage.entries.witness()
 
     def close(self) -> None:
         self.storage.entries.close()

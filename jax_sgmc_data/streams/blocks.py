@@ -29,11 +29,13 @@ class Rows:
         spec: One row.
     """
 
-    def __init__(self, name: str, items: Iterator[Any]) -> None:
+    def __init__(self, name: str, items: Iterator[Any], can_start_again: bool = False) -> None:
+        self.can_start_again = can_start_again
         first = list(itertools.islice(items, 1))
         if not first:
             raise ValueError(f"{name} has no items, but one is needed to learn the shapes.")
-        self._name, self._items = name, itertools.chain(first, items)
+        self._name = name
+        self._items: Iterator[Any] = itertools.chain(first, items)
         self.spec = map_fields(_spec_of, collate(first))
         if not jax.tree.leaves(self.spec):
             raise ValueError(f"the first item of {name} is {first[0]!r}, which has no fields.")
@@ -62,6 +64,12 @@ class Rows:
             rows,
             self.spec,
         )
+
+    def peek(self, count: int) -> PyTree:
+        """`take`, after which the same rows come again."""
+        self._items, again = itertools.tee(self._items)
+        rows, self._items = self.take(count), again
+        return rows
 
     def blocks(self) -> Iterator[PyTree]:
         """All the rows that are left."""

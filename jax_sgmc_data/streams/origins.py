@@ -1,10 +1,11 @@
 """Where a stream's items come from: a factory, an iterable, or a subclass."""
 
+import copy
 import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, MutableSequence
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jax_sgmc_data.base.failures import Failure
 from jax_sgmc_data.streams.passes import ORIGIN, Items, Pass, Worker
 
 _PLAIN, _TENSOR, _MAPPING, _SEQUENCE = range(4)
+_REFILLABLE = (MutableMapping, MutableSequence, np.void)
 
 
 class Factory:
@@ -31,7 +33,7 @@ class Factory:
                 f"from_generator's function returned {made!r:.80}, but must yield its items or "
                 "return an iterable."
             )
-        return _read(iter(made))
+        return _read(iter(made), own_copy)
 
 
 class Repeatable:
@@ -49,7 +51,8 @@ class Repeatable:
                 "used. Pass a function that makes a new one to from_generator."
             )
         self._used = True
-        return _read(iter(self._iterable))
+        is_stored = type(self._iterable) in (list, tuple, range, np.ndarray)
+        return _read(iter(self._iterable), without_tensors if is_stored else own_copy)
 
 
 class Subclass:
@@ -68,7 +71,7 @@ class Subclass:
         mine = vars(self._stream)["_latest_pass"] = object()
         while not self.starts or vars(self._stream)["_latest_pass"] is mine:
             try:
-                yield without_tensors(self._stream.next())
+                yield own_copy(self._stream.next())
             except StopIteration:
                 return
             except Exception as error:
@@ -104,12 +107,12 @@ def _takes_worker(fn: Callable[..., Any]) -> bool:
     return bool(needed) or [p.name for p in positional[:1]] == ["worker"]
 
 
-def _read(iterator: Iterator[Any]) -> Items:
+def _read(iterator: Iterator[Any], convert: Callable[[Any], Any]) -> Items:
     """To skip an error that ended the iterator would lose the rest of its items without a word."""
     failed = None
     while True:
         try:
-            item, failed = without_tensors(next(iterator)), None
+            item, failed = convert(next(iterator)), None
         except StopIteration:
             if failed is not None:  # A wrapper may hide a generator.
                 yield Failure(failed, fatal=True)
@@ -121,6 +124,34 @@ def _read(iterator: Iterator[Any]) -> Items:
                 return
         else:
             yield item
+
+
+def own_copy(item: Any) -> Any:
+    """`without_tensors`, with copies of its arrays and containers, which their maker may refill."""
+    return copied(without_tensors(item))
+
+
+def copied(node: Any) -> Any:
+    """Runs on every item of every stream, so it tries the commonest types first."""
+    cls = type(node)
+    if isinstance(node, np.ndarray):
+        return node.copy("K") if _may_change(node) else node
+    if cls is dict:
+        return {key: copied(value) for key, value in node.items()}
+    if cls is list and len(node) > 16 and isinstance(node[0], int | float):
+        return node.copy()
+    if cls in (list, tuple):
+        return cls(map(copied, node))
+    if isinstance(node, tuple) and hasattr(node, "_make"):
+        return node._make(map(copied, node))
+    return copy.deepcopy(node) if isinstance(node, _REFILLABLE) else node
+
+
+def _may_change(array: np.ndarray) -> bool:
+    """False for a read-only memory map or tensor, which can be large."""
+    while not array.flags.writeable and isinstance(array.base, np.ndarray):
+        array = array.base
+    return array.flags.writeable
 
 
 def without_tensors(item: Any) -> Any:

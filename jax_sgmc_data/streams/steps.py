@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jax_sgmc_data.base.failures import Failure
+from jax_sgmc_data.streams.origins import copied
 from jax_sgmc_data.streams.passes import SHUFFLE, Items, Pass, Step
 from jax_sgmc_data.workers.threads import PATIENCE_SECONDS, Threads
 
@@ -26,7 +27,7 @@ class MapItems(Step):
         fn = self.fn
         for item in items:
             try:
-                result = item if type(item) is Failure else fn(item)
+                result = item if type(item) is Failure else copied(fn(item))
             except Exception as error:
                 result = Failure(error)
             yield result

@@ -19,6 +19,7 @@ from jax_sgmc_data.streams.parallel import Parallel
 from jax_sgmc_data.streams.passes import Numbers, Origin, Passes, Running, Step
 from jax_sgmc_data.streams.steps import Prefetch, SkipErrors
 from jax_sgmc_data.transforms.cache import cached_stream
+from jax_sgmc_data.transforms.ingredients import Ingredients
 from jax_sgmc_data.transforms.pipeline import Pipeline
 
 _LONGEST, _LARGEST_SEED = 2**63 - 1, 2**64 - 1
@@ -33,6 +34,10 @@ class _Definition(NamedTuple):
     steps: tuple[Step, ...] = ()
     skips: tuple[SkipErrors, ...] = ()
     """All that count errors, also those inside the origin."""
+    functions: tuple[tuple[str, Any], ...] = ()
+    """The user's functions in the origin and the steps, each with its name, for a cache."""
+    iterable: Any = None
+    """What `from_iterable` got."""
 
 
 class Stream(abc.ABC):
@@ -75,11 +80,11 @@ class Stream(abc.ABC):
 
     def map(self, fn: Callable[[Any], Any]) -> "Stream":
         """Applies `fn(item)`, in any Python."""
-        return self._then(fingerprints.function_step("map", fn), steps.MapItems(fn))
+        return self._then(fingerprints.function_step("map", fn), steps.MapItems(fn), fn)
 
     def filter(self, fn: Callable[[Any], Any]) -> "Stream":
         """The items for which `fn(item)` is true."""
-        return self._then(fingerprints.function_step("filter", fn), steps.FilterItems(fn))
+        return self._then(fingerprints.function_step("filter", fn), steps.FilterItems(fn), fn)
 
     def take(self, n: int) -> "Stream":
         """The first `n` items, or all if there are fewer."""
@@ -115,7 +120,7 @@ class Stream(abc.ABC):
         name = fingerprints.stream_step("batch", n, remainder=remainder, **padding)
         if collate:
             name = fingerprints.then(name, fingerprints.function_step("collate", collate))
-        return self._then(name, step)
+        return self._then(name, step, collate)
 
     def bucket_by_length(
         self,
@@ -171,7 +176,7 @@ class Stream(abc.ABC):
         if to_device is None:
             return self._then(fingerprints.stream_step("prefetch", n), Prefetch(n))
         name = fingerprints.function_step("to_device", to_device)
-        return self._then(name, steps.MapItems(to_device)).prefetch(n)
+        return self._then(name, steps.MapItems(to_device), to_device).prefetch(n)
 
     def workers(self, processes: int, *, seed: int = 0) -> "Stream":
         """Runs this stream on worker processes or, with 0, in this one.
@@ -213,7 +218,7 @@ class Stream(abc.ABC):
         """
         limit = whole_number("max_in_a_row", max_in_a_row, 1, _LONGEST)
         return self._then(
-            fingerprints.stream_step("skip_errors"), SkipErrors(errors, limit, log_seconds)
+            fingerprints.stream_step("skip_errors"), SkipErrors(errors, limit, log_seconds), errors
         )
 
     @property
@@ -237,18 +242,38 @@ class Stream(abc.ABC):
     def cache(self, path: str | os.PathLike[str] | None = None, *, version: Any = None) -> Dataset:
         """A dataset of all items, which must end and have one shape, in memory or in a folder.
 
-        A cache on disk is used again while the steps, the first item's spec and `version` are the
-        same. It cannot see that a function or the items have changed: raise `version`.
+        A cache on disk is used again until the iterable, the steps or the functions change. A
+        `version` stands in for the functions: they then count as changed only when it does.
         """
-        with contextlib.closing(self._start_pass(next(self._definition.numbers))) as items:
-            rows = Rows(self._fingerprint, items)
-            table = cached_stream(rows.blocks(), rows.spec, self._fingerprint, path, version)
+        definition = self._definition
+        number, items = next(definition.numbers), definition.iterable
+        can_start_again = not isinstance(items, Iterator) and getattr(
+            definition.origin, "starts", True
+        )
+
+        def made_from() -> Ingredients:
+            return Ingredients(version, definition.functions, [("its iterable", items)])
+
+        with contextlib.ExitStack() as passes:
+
+            def start() -> Rows:
+                passes.close()
+                running = passes.enter_context(contextlib.closing(self._start_pass(number)))
+                return Rows(self._fingerprint, running, can_start_again)
+
+            table = cached_stream(start, self._fingerprint, made_from, path, version)
         step = "cache()" if path is None else f"cache({os.fspath(path)!r})"
         return Dataset(Pipeline(table, f"{self._fingerprint}.{step}"))
 
     @property
     def _definition(self) -> _Definition:
-        return _Definition(type(self).__name__, origins.Subclass(self), self._passes.numbers)
+        name = type(self).__name__
+        origin, numbers = origins.Subclass(self), self._passes.numbers
+        return _Definition(name, origin, numbers, functions=((name, self),))
+
+    def __stands_for__(self) -> Any:
+        ours = ("_started_passes", "_latest_pass")
+        return type(self), {name: x for name, x in vars(self).items() if name not in ours}
 
     @property
     def _fingerprint(self) -> str:
@@ -263,13 +288,16 @@ class Stream(abc.ABC):
         definition = self._definition
         return self._passes.start(definition.origin, definition.steps, number, raising)
 
-    def _then(self, name: str, step: Step) -> "Stream":
+    def _then(self, name: str, step: Step, fn: Any = None) -> "Stream":
         definition = self._definition
         skips = (*definition.skips, step) if isinstance(step, SkipErrors) else definition.skips
         fingerprint = fingerprints.then(definition.fingerprint, name)
         return _Defined(
             definition._replace(
-                fingerprint=fingerprint, steps=(*definition.steps, step), skips=skips
+                fingerprint=fingerprint,
+                steps=(*definition.steps, step),
+                skips=skips,
+                functions=(*definition.functions, (name, fn)),
             )
         )
 
@@ -282,6 +310,9 @@ class _Defined(Stream):
     @property
     def _definition(self) -> _Definition:
         return self._given
+
+    def __stands_for__(self) -> Any:
+        return self._given.fingerprint, self._given.functions, self._given.iterable
 
     def next(self) -> Any:
         self._items = self._items or iter(self)
@@ -310,7 +341,9 @@ def from_generator(factory: Callable[..., Iterable[Any]]) -> Stream:
             "function without calling it, or use from_iterable."
         )
     name = fingerprints.function_step("from_generator", factory)
-    return _Defined(_Definition(name, origins.Factory(factory), Numbers()))
+    return _Defined(
+        _Definition(name, origins.Factory(factory), Numbers(), functions=((name, factory),))
+    )
 
 
 def from_iterable(iterable: Iterable[Any]) -> Stream:
@@ -331,4 +364,5 @@ def from_iterable(iterable: Iterable[Any]) -> Stream:
     name = type(iterable).__name__
     with contextlib.suppress(TypeError):  # tf.data and PyTorch may have no length after all.
         name += f" of {len(iterable)}" if isinstance(iterable, Sized) else ""
-    return _Defined(_Definition(f"from_iterable({name})", origins.Repeatable(iterable), Numbers()))
+    origin = origins.Repeatable(iterable)
+    return _Defined(_Definition(f"from_iterable({name})", origin, Numbers(), iterable=iterable))

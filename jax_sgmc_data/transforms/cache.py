@@ -9,7 +9,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -17,86 +17,147 @@ import numpy as np
 from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.fields import PyTree, field_path, map_fields, row_bytes
 from jax_sgmc_data.base.locking import folder_lock
-from jax_sgmc_data.base.replacing import replacing
+from jax_sgmc_data.base.replacing import local_path, replacing
 from jax_sgmc_data.sources.arrays import ArrayColumn
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.concatenated import places_of_each
 from jax_sgmc_data.sources.files import File
 from jax_sgmc_data.sources.npy import MappedColumn, StoredArray
 from jax_sgmc_data.sources.source import Table, sweep
+from jax_sgmc_data.transforms.ingredients import Ingredients, Stamp, is_random
+from jax_sgmc_data.transforms.same_rows import KnownRows
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "jax_sgmc_data.cache"
+_VERSION_ENTRY = "jax_sgmc_data_cache"
 _ALIGNMENT = 4096
 _BUCKET_BYTES = 2**26
+# How many rows of a cache of version 1 are made again, to see if it is stale.
+_CHECKED_ROWS = 8
 
 
 def cached(table: Table, path: str | os.PathLike[str] | None, version: Any) -> Columns:
     """All rows of `table`: in memory, or in a file in the folder `path` unless that is current."""
     result = _in_memory(table) if path is None else _on_disk(table, _checked_folder(path), version)
     result.categories, result.headings = dict(table.categories), dict(table.headings)
-    result.is_mapped = table.is_mapped
+    result.is_mapped, result.has_fills = table.is_mapped, table.has_fills
+    result.known_gaps, result.known_spans = table.gaps(), table.spans()
     result.caches = (*table.caches, *(result.caches or [""]))
     return result
 
 
 def _on_disk(table: Table, folder: str, version: Any) -> Columns:
-    file = _CacheFile(folder, table.spec, len(table), table.fingerprint(), version)
-    real = os.path.realpath(folder)
-    is_that_cache = isinstance(table, Columns) and table.caches[-1:] == (real,)
-    if real in table.caches and not is_that_cache and file.is_current():
+    head = _Head(table.spec, len(table), table.fingerprint(), version)
+    if folder in table.caches and (stored := _Stored.find(folder, lambda _: head)):
+        if isinstance(table, Columns) and table.caches[-1] == folder:
+            return stored.open()
         raise ValueError(
-            f"these rows come from the cache in {folder}, which would pass for their own cache, "
-            "and the steps since would be lost. Give each cache its own folder."
+            f"these rows come from the cache in {folder}, which their own cache would replace. "
+            "Give each cache its own folder."
         )
-    return _current(folder, lambda: file, lambda: contextlib.nullcontext((file, table)))
+
+    def has_same_rows(old: Table) -> bool:
+        rows = KnownRows.of(table, _CHECKED_ROWS)
+        return not rows.difference(KnownRows.of(old, _CHECKED_ROWS)) or is_random(
+            table, _CHECKED_ROWS
+        )
+
+    ingredients = Ingredients(version, table=table)
+    return _current(
+        folder, lambda _: head, ingredients, has_same_rows, lambda: contextlib.nullcontext(table)
+    )
 
 
 def cached_stream(
-    blocks: Iterator[PyTree],
-    spec: PyTree,
+    start: Callable[[], "StreamRows"],
     steps: str,
+    made_from: Callable[[], Ingredients],
     path: str | os.PathLike[str] | None,
     version: Any,
 ) -> Columns:
     """`cached` for rows whose number is known only when the last has come.
 
-    `steps` is the stream's fingerprint. If the file is current, no block is read.
+    Args:
+        start: Begins the stream's pass, which is the same one each time.
+        steps: The stream's fingerprint.
     """
     if path is None:
-        arrays = jax.tree.map(lambda *parts: np.concatenate(parts), *_counted(blocks))
+        arrays = jax.tree.map(lambda *parts: np.concatenate(parts), *_counted(start().blocks()))
         fingerprint = fingerprints.stream(steps, _length(arrays), version)
         return Columns(map_fields(ArrayColumn, arrays), fingerprint)
-    folder = _checked_folder(path)
+    folder, ingredients = _checked_folder(path), made_from()
+    rows = start()
 
-    def file_of(row_count: int) -> _CacheFile:
-        fingerprint = fingerprints.stream(steps, row_count, version)
-        return _CacheFile(folder, spec, row_count, fingerprint, version)
+    def head_for(count: int) -> _Head:
+        return _Head(rows.spec, count, fingerprints.stream(steps, count, version), version)
+
+    def has_same_rows(old: Table) -> bool:
+        nonlocal rows
+        first = _known(rows.peek(_CHECKED_ROWS))
+        if not first.difference(_known(old.read(np.arange(min(len(old), _CHECKED_ROWS))))):
+            return True
+        if not rows.can_start_again:
+            return False
+        rows = start()
+        return bool(first.difference(_known(rows.peek(_CHECKED_ROWS))))  # It is a simulator.
 
     @contextlib.contextmanager
-    def spooled() -> Iterator[tuple[_CacheFile, Table]]:
-        with contextlib.closing(_Spool(folder, spec)) as spool:
-            for rows in _counted(blocks):
-                spool.append(rows)
-            yield file_of(len(spool)), spool
+    def spooled() -> Iterator[Table]:
+        with contextlib.closing(_Spool(folder, rows.spec)) as spool:
+            for block in _counted(rows.blocks()):
+                spool.append(block)
+            yield spool
 
-    return _current(folder, lambda: file_of(_stored_rows(folder)), spooled)
+    return _current(folder, head_for, ingredients, has_same_rows, spooled)
+
+
+class StreamRows(Protocol):
+    """A pass over a stream."""
+
+    spec: PyTree
+    can_start_again: bool
+
+    def peek(self, count: int) -> PyTree:
+        """The first rows, which are not used up."""
+
+    def blocks(self) -> Iterator[PyTree]: ...
+
+
+def _known(rows: PyTree) -> KnownRows:
+    return KnownRows.of(Columns(map_fields(ArrayColumn, rows)))
 
 
 def _current(
     folder: str,
-    expected: Callable[[], "_CacheFile"],
-    contents: Callable[[], contextlib.AbstractContextManager[tuple["_CacheFile", Table]]],
+    head_for: Callable[[int], "_Head"],
+    ingredients: Ingredients,
+    has_same_rows: Callable[[Table], bool],
+    contents: Callable[[], contextlib.AbstractContextManager[Table]],
 ) -> Columns:
-    """Opens the `expected` file if the folder has it. Otherwise it first writes the `contents`."""
-    file = expected()
-    if not file.is_current():
-        with _only_writer(folder):
-            file = expected()  # Another process may have written it while this one waited.
-            if not file.is_current():
-                with contents() as (file, table):
-                    file.write(table)
-    return file.open()
+    """Opens the folder's cache if it is current. Otherwise it first writes the `contents`.
+
+    Args:
+        head_for: What the manifest should say, given the number of rows.
+        has_same_rows: Decides for a cache of version 1, which does not know its ingredients.
+    """
+    judged: dict[Any, bool] = {}
+
+    def current() -> _Stored | None:
+        stored = _Stored.find(folder, head_for)
+        if stored and stored.stamp:
+            return stored if stored.stamp == ingredients.stamp(stored.stamp.sampled) else None
+        if stored and stored.file.witness() not in judged:
+            judged[stored.file.witness()] = has_same_rows(stored.open())
+        return stored if stored and judged[stored.file.witness()] else None
+
+    if stored := current():
+        return stored.open()
+    stamp = ingredients.stamp()
+    with _only_writer(folder):
+        if stored := current():  # Another process may have written it while this one waited.
+            return stored.open()
+        with contents() as table:
+            return _write(folder, head_for(len(table)), stamp, table).open()
 
 
 def _in_memory(table: Table) -> Columns:
@@ -109,72 +170,101 @@ def _in_memory(table: Table) -> Columns:
 
 def _checked_folder(path: str | os.PathLike[str]) -> str:
     """The absolute path of a cache's folder, which need not exist yet."""
-    folder = os.path.abspath(os.path.expanduser(path))
+    folder = local_path(path, "cache")
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise NotADirectoryError(f"{folder} is a file, but a cache needs a folder. Name another.")
     return folder
 
 
-class _CacheFile:
-    """The file of one cache. `offsets` holds where each field starts, and then the file's size."""
+class _Head:
+    """The part of a manifest that says what the rows look like, and how they are numbered."""
 
-    def __init__(
-        self, folder: str, spec: PyTree, row_count: int, fingerprint: str, version: Any
-    ) -> None:
+    def __init__(self, spec: PyTree, row_count: int, fingerprint: str, version: Any) -> None:
         if not isinstance(version, str | int | float | None):
             raise TypeError(f"version must be a string or a number, but is {version!r}.")
-        self._folder = folder
-        self._path = os.path.join(folder, FILE_NAME)
-        self._spec, self._row_count, self._fingerprint = spec, row_count, fingerprint
+        self.spec, self.row_count, self.fingerprint = spec, row_count, fingerprint
         fields = [
-            {"path": field_path(path), "shape": field.shape, "dtype": field.dtype.name}
+            {"path": field_path(path), "shape": list(field.shape), "dtype": field.dtype.name}
             for path, field in jax.tree.leaves_with_path(spec)
         ]
-        manifest = {
-            "jax_sgmc_data_cache": FORMAT,
+        self.entries = {
             "version": version,
             "fingerprint": fingerprint,
             "rows": row_count,
             "fields": fields,
         }
-        self._manifest = json.dumps(manifest).encode() + b"\n"
-        self.offsets = [_aligned(len(self._manifest))]
-        for field in jax.tree.leaves(spec):
-            self.offsets.append(_aligned(self.offsets[-1] + row_count * row_bytes(field)))
 
-    def is_current(self) -> bool:
-        with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:
-            whole = os.fstat(file.fileno()).st_size == self.offsets[-1]
-            return whole and file.read(len(self._manifest)) == self._manifest
-        return False
+    def offsets(self, manifest: bytes) -> list[int]:
+        """Where each field starts, and then the file's size."""
+        offsets = [_aligned(len(manifest))]
+        for field in jax.tree.leaves(self.spec):
+            offsets.append(_aligned(offsets[-1] + self.row_count * row_bytes(field)))
+        return offsets
 
-    def write(self, table: Table) -> None:
-        """Replaces the file by one with the rows of `table`."""
+
+class _Stored(NamedTuple):
+    """A whole cache on disk. One of version 1 has no `stamp`."""
+
+    folder: str
+    file: File
+    head: _Head
+    offsets: list[int]
+    stamp: Stamp | None
+
+    @classmethod
+    def find(cls, folder: str, head_for: Callable[[int], _Head]) -> "_Stored | None":
+        """The folder's cache, if it has this head."""
         try:
-            with replacing(self._path) as file:
-                file.write(self._manifest)
-                _write_rows(table, file, self.offsets)
-                file.truncate(self.offsets[-1])
-        except OSError as error:
-            size = self.offsets[-1]
-            error.add_note(f"The cache {self._path} was not written. It needs {size} bytes.")
-            raise
+            file = File(os.path.join(folder, FILE_NAME))
+            with open(file.path, "rb") as opened:
+                line = opened.readline(2**26)
+            manifest = json.loads(line)
+            version, row_count = int(manifest.pop(_VERSION_ENTRY)), int(manifest["rows"])
+            stamp = Stamp(**manifest.pop("made_from")) if version == FORMAT else None
+        except (AttributeError, FileNotFoundError, KeyError, TypeError, ValueError):
+            return None
+        if version > FORMAT:
+            raise ValueError(
+                f"the cache in {folder} has format version {version}, but this release reads up to "
+                f"version {FORMAT}. Upgrade jax_sgmc_data, or name another folder."
+            )
+        head = head_for(row_count)
+        offsets = head.offsets(line)
+        fits = json.dumps(manifest) == json.dumps(head.entries) and file.size == offsets[-1]
+        return cls(folder, file, head, offsets, stamp) if fits else None
 
     def open(self) -> Columns:
-        file = File(self._path)
         starts = iter(self.offsets)
-        if not self.is_current():
-            raise OSError(
-                f"{self._folder} is also the cache of another pipeline. Give each its own folder."
-            )
 
         def column(name: str, field: jax.ShapeDtypeStruct) -> Column:
-            shape = (self._row_count, *field.shape)
-            return MappedColumn(name, StoredArray(file, next(starts), shape, field.dtype, "C"), ())
+            shape = (self.head.row_count, *field.shape)
+            stored = StoredArray(self.file, next(starts), shape, field.dtype, "C")
+            return MappedColumn(name, stored, ())
 
-        table = Columns(map_fields(column, self._spec), self._fingerprint)
-        table.caches = (os.path.realpath(self._folder),)
+        with self.file.unchanged("the cache"):
+            table = Columns(map_fields(column, self.head.spec), self.head.fingerprint)
+        table.caches = (self.folder,)
         return table
+
+
+def _write(folder: str, head: _Head, stamp: Stamp, table: Table) -> _Stored:
+    """Replaces the folder's cache by one with the rows of `table`."""
+    path = os.path.join(folder, FILE_NAME)
+    entries = {_VERSION_ENTRY: FORMAT, **head.entries, "made_from": stamp._asdict()}
+    manifest = json.dumps(entries).encode() + b"\n"
+    offsets = head.offsets(manifest)
+    try:
+        with replacing(path) as file:
+            file.write(manifest)
+            _write_rows(table, file, offsets)
+            file.truncate(offsets[-1])
+    except OSError as error:
+        error.add_note(f"The cache {path} was not written. It needs {offsets[-1]} bytes.")
+        raise
+    stored = _Stored.find(folder, lambda _: head)
+    if not stored or stored.stamp != stamp:
+        raise OSError(f"{folder} is also the cache of another pipeline. Give each its own folder.")
+    return stored
 
 
 class _Spool(Table):
@@ -207,15 +297,6 @@ class _Spool(Table):
 
 def _length(rows: PyTree) -> int:
     return len(jax.tree.leaves(rows)[0])
-
-
-def _stored_rows(folder: str) -> int:
-    """The number of rows that the folder's cache claims, or 0."""
-    try:
-        with open(os.path.join(folder, FILE_NAME), "rb") as file:
-            return int(json.loads(file.readline(2**24))["rows"])
-    except (FileNotFoundError, KeyError, TypeError, ValueError):
-        return 0
 
 
 def _counted(blocks: Iterator[PyTree]) -> Iterator[PyTree]:

@@ -1,14 +1,6 @@
-"""Which rows a user's function keeps: by compiled code if that gives the same, else in Python.
+"""Which rows a user's function keeps: by compiled code if that gives the same, else in Python."""
 
-Compiling runs the function's Python once, and builds in whatever that computed. If it draws a
-random number or counts its calls, one answer would then stand for all rows.
-"""
-
-import functools
-import inspect
-import pickle
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,12 +9,10 @@ import numpy as np
 from jax_sgmc_data.base.failures import Failure, attempt
 from jax_sgmc_data.base.fields import PyTree, each_row
 from jax_sgmc_data.base.forks import check_jax_can_run
-from jax_sgmc_data.base.traces import describe_array, trace
+from jax_sgmc_data.base.hidden_state import has_hidden_state
+from jax_sgmc_data.base.traces import trace
 from jax_sgmc_data.sources.source import Table, sweep
 from jax_sgmc_data.transforms.pipeline import in_few_shapes
-
-_TRACES_COMPARED = 4
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
 def matching_rows(table: Table, fn: Callable[[Any], Any]) -> np.ndarray:
@@ -49,10 +39,8 @@ def _judge(fn: Callable[[Any], Any], spec: PyTree) -> Callable[[PyTree], Any]:
             raise TypeError("the answer was not computed from the row")
         return answer
 
-    generators = attempt(list, _generators(fn))  # Any object may refuse to be looked into.
-    generators = [] if isinstance(generators, Failure) else generators
     with jax.enable_x64():  # So that it judges the stored values, not rounded ones.
-        same_for_each_row = attempt(_always_does_the_same, traced, spec, generators)
+        same_for_each_row = attempt(_always_does_the_same, traced, spec)
     if isinstance(same_for_each_row, Failure):  # It is plain Python. A real fault will recur.
         return lambda rows: [fn(row) for row in each_row(rows)]
     compiled = jax.jit(jax.vmap(traced))
@@ -76,41 +64,5 @@ def _widened(rows: PyTree) -> PyTree:
     return jax.tree.map(widen, rows)
 
 
-def _always_does_the_same(fn: Callable[[Any], Any], spec: PyTree, generators: list[Any]) -> bool:
-    """Whether `fn` draws no random number, combines no Python bool, and traces alike each time."""
-
-    def states() -> bytes:
-        return pickle.dumps((generators, random.getstate(), np.random.get_state()))  # noqa: NPY002
-
-    before = states()
-    first, constants = trace(fn, spec)
-    if first.holds_python_bool or states() != before:
-        return False
-    others = (trace(fn, spec) for _ in range(_TRACES_COMPARED - 1))
-    return all(
-        other == first and all(map(_same_bits, constants, their_constants))
-        for other, their_constants in others
-    )
-
-
-def _same_bits(a: jax.Array, b: jax.Array) -> bool:
-    return a is b or describe_array(a) == describe_array(b)
-
-
-def _generators(value: Any, depth: int = 4) -> Iterator[Any]:
-    """The random generators that a function names, also through its objects and other functions."""
-    if isinstance(value, _GENERATORS):
-        if not isinstance(value, random.SystemRandom):  # That has no state to compare.
-            yield value
-        return
-    if not depth or inspect.ismodule(value):
-        return
-    held: list[Any] = [getattr(value, "__self__", None), *getattr(value, "__dict__", {}).values()]
-    if isinstance(value, functools.partial):
-        held += [value.func, *value.args, *value.keywords.values()]
-    elif inspect.isfunction(value):
-        names = inspect.getclosurevars(value)
-        held += [*names.nonlocals.values(), *names.globals.values(), *(value.__defaults__ or ())]
-    for each in held:
-        if each is not None:
-            yield from _generators(each, depth - 1)
+def _always_does_the_same(fn: Callable[[Any], Any], spec: PyTree) -> bool:
+    return not (has_hidden_state(fn, spec) or trace(fn, spec)[0].holds_python_bool)

@@ -11,12 +11,13 @@ from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.base.fields import field_path
 from jax_sgmc_data.base.grouping import Groups, MissingIdError, group_rows
+from jax_sgmc_data.base.masks import mask_name, masks_of
 from jax_sgmc_data.orders.hashing import Domain
 from jax_sgmc_data.sources.arrays import ArrayColumn
 from jax_sgmc_data.sources.choice import did_you_mean
 from jax_sgmc_data.sources.columns import Columns
-from jax_sgmc_data.sources.concatenated import Concatenated
 from jax_sgmc_data.sources.source import Table, sweep
+from jax_sgmc_data.transforms.fills import depends_on_fills
 from jax_sgmc_data.transforms.pipeline import Pipeline
 from jax_sgmc_data.transforms.segments import Cuts, Form, Segmented
 from jax_sgmc_data.transforms.stages import NO_MAPS, EachBranch, EachElement
@@ -66,29 +67,43 @@ def cut(pipeline: Pipeline, groups: Groups | None, form: Form, step: str) -> Pip
     `step` names the view in its fingerprint, which also gets a digest of the groups.
     """
     table, stage, stored = pipeline.table, pipeline.stage, step
+    shown = step if groups is None else f"{step}[{len(groups.ids)} groups]"
+    room = f"{len(table)} rows" if groups is None else "any group"
+    if form.stride is not None and len(gaps := table.gaps()):
+        groups, room = _cut_at(gaps, groups, len(table)), "any run between dropped rows"
     if groups is not None:
         stored = fingerprints.grouped(step, groups.bounds, groups.members)
     fingerprint = fingerprints.then(table.fingerprint(), stored)
     cuts = Cuts(form, np.array([0, len(table)]) if groups is None else groups.bounds)
     if not cuts.row_count and not form.padded:
-        room = f"{len(table)} rows"
         if groups is not None:
-            room = f"any group, since the longest has {groups.sizes.max()} rows"
+            room += f", since the longest has {groups.sizes.max()} rows"
         raise ValueError(f"a window of {form.length} does not fit in {room}. Shorten it.")
     if groups is not None and groups.members is not None:
         table = Selection(table, groups.members, "")
     if stage is not NO_MAPS:
         stage = EachElement(stage, form.length)
         stage = EachBranch((stage, NO_MAPS, NO_MAPS)) if form.padded else stage
-    shown = step if groups is None else f"{step}[{len(groups.ids)} groups]"
     return pipeline.then(shown, Segmented(table, cuts, fingerprint), stage)
+
+
+def _cut_at(gaps: np.ndarray, groups: Groups | None, row_count: int) -> Groups:
+    """The runs of each group that no row was dropped from. A dropped row may have been in any."""
+    members = None if groups is None else groups.members
+    bounds = [0, row_count] if groups is None else groups.bounds
+    if members is not None:
+        gaps = np.flatnonzero(np.diff(np.searchsorted(gaps, members, "right"))) + 1
+    bounds = np.union1d(bounds, gaps)
+    return Groups(np.arange(len(bounds) - 1), members, bounds)
 
 
 class Lots:
     """What `split` and `folds` deal out, in a random order. A lot is one group, or one row."""
 
-    def __init__(self, row_count: int, groups: Groups | None, seed: Any) -> None:
-        self.count = row_count if groups is None else len(groups.ids)
+    def __init__(self, table: Table, groups: Groups | None, seed: Any) -> None:
+        self.count = len(table) if groups is None else len(groups.ids)
+        for spans in table.spans():
+            _check_apart(spans, groups)
         self._groups = groups
         self._drawn = Permutation(self.count, seed, Domain.SPLIT)
 
@@ -97,10 +112,24 @@ class Lots:
         drawn = self._drawn[np.arange(start, stop)]
         if self._groups is None:
             return np.sort(drawn), fingerprints.split(self._drawn.key, start, stop)
-        chosen = np.zeros(self.count, bool)
-        chosen[drawn] = True
-        rows = self._groups.rows_of(chosen)
+        rows = self._groups.rows_of(drawn)
         return rows, fingerprints.select(rows)
+
+
+def _check_apart(spans: np.ndarray, groups: Groups | None) -> None:
+    """Refuses lots that share values, which would then be both trained on and tested."""
+    lots = np.arange(len(spans)) if groups is None else groups.of_each_row()
+    rows = np.flatnonzero(spans[:, 1] > spans[:, 0])
+    rows = rows[np.argsort(spans[rows, 0], kind="stable")]
+    reach = np.maximum.accumulate(spans[rows, 1])
+    leaks = (spans[rows[1:], 0] < reach[:-1]) & (lots[rows[1:]] != lots[rows[:-1]])
+    if leaks.any():
+        first, second = rows[leaks.argmax() :][:2]
+        raise ValueError(
+            f"rows {first} and {second} overlap{', but are in different groups' * bool(groups)}, "
+            "so a split would test on values that it trains on. Split the series first, as with "
+            "take and skip, and then cut each part. Or pass groups that keep each series whole."
+        )
 
 
 def _sorted_by(name: str, ids: Any) -> Groups:
@@ -126,15 +155,21 @@ def _groups_of_field(table: Table, name: str) -> Groups:
         )
     if fields[name].shape:
         raise ValueError(f"field {name!r} has rows of shape {fields[name].shape}, not one id each.")
+    number = list(fields).index(name)
     # With missing="mask", a null id has been replaced by that of some other group.
-    if fields.get(f"{name}_mask") == jax.ShapeDtypeStruct((), bool):
-        present = _values(table, list(fields).index(f"{name}_mask"))
-        if not present.all():
-            raise MissingIdError(
-                f"field {name!r} is missing in row {present.argmin()}, as '{name}_mask' shows, but "
-                "every row needs a group. Leave such rows out with filter."
-            )
-    groups = _sorted_by(f"field {name!r}", _values(table, list(fields).index(name)))
+    mask = masks_of(table.spec).get(number)
+    if mask is not None and not (present := _values(table, mask)).all():
+        raise MissingIdError(
+            f"field {name!r} is missing in row {present.argmin()}, as {mask_name(name)!r} shows, "
+            "but every row needs a group. Leave such rows out with filter."
+        )
+    ids = _values(table, number)
+    if depends_on_fills(table, lambda other: _values(other, number), ids):
+        raise MissingIdError(
+            f"field {name!r} is mapped from values that are missing in some rows, but every row "
+            "needs a group. Leave such rows out with filter before the map, or use missing='drop'."
+        )
+    groups = _sorted_by(f"field {name!r}", ids)
     if name in table.categories and not table.is_mapped:  # Messages then give labels, not codes.
         labels = dict(enumerate(table.categories[name]))
         return groups._replace(ids=np.array([labels.get(x, x) for x in groups.ids], object))
@@ -143,25 +178,11 @@ def _groups_of_field(table: Table, name: str) -> Groups:
 
 def _values(table: Table, number: int) -> np.ndarray:
     """All values of the field with this number, which has one a row."""
-    if (alone := _alone(table, number)) is not None:
-        table, number = alone, 0
-    if isinstance(table, Columns) and isinstance(table.tree, ArrayColumn):
-        return np.asarray(table.tree.array)
+    if isinstance(table, Columns):
+        column = jax.tree.leaves(table.tree)[number]
+        if isinstance(column, ArrayColumn):
+            return np.asarray(column.array)
     values = np.empty(len(table), jax.tree.leaves(table.spec)[number].dtype)
-    for indices, rows in sweep(table, table.spec):
+    for indices, rows in sweep(table.only({number}), table.spec):
         values[indices] = jax.tree.leaves(rows)[number]
     return values
-
-
-def _alone(table: Table, number: int) -> Table | None:
-    """The table of one field, if that can be read without the others."""
-    if isinstance(table, Columns):
-        return Columns(jax.tree.leaves(table.tree)[number])
-    if not isinstance(table, Selection | Concatenated):
-        return None
-    parts = [alone for part in table.parts if (alone := _alone(part, number)) is not None]
-    if len(parts) < len(table.parts):
-        return None
-    if isinstance(table, Selection):
-        return Selection(parts[0], table.rows, "")
-    return Concatenated(parts)

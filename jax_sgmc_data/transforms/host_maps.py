@@ -1,75 +1,133 @@
 """Work on rows in Python, before they cross to the device."""
 
+import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.fields import (
-    PyTree,
-    each_row,
-    narrow_all,
-)
+from jax_sgmc_data.base.fields import PyTree, describe, each_row, narrow_all, row_bytes
 from jax_sgmc_data.orders.keys import Seeds
-from jax_sgmc_data.sources.python_rows import make_rows, spec_of_first, stack_rows
+from jax_sgmc_data.sources.python_rows import first_row_and_spec, make_rows, stack_rows
 from jax_sgmc_data.sources.source import FIRST_ROWS_FROM_PYTHON, Derived, Table, read_once_each
+from jax_sgmc_data.transforms.views import Lookup, Selection, rows_at
 from jax_sgmc_data.workers.pool import ProcessMap
 
 
+@dataclasses.dataclass
+class _Map:
+    """One of a chain of host maps.
+
+    Attributes:
+        rank: For a random map, how many others come before it. Otherwise None.
+        takes: The spec to which its rows are converted, by each `astype` since the last map.
+        chooses: The rows of the last map that it takes, if a view came between them.
+        spec: What it gives.
+    """
+
+    name: str
+    fn: Callable[..., Any]
+    rank: int | None
+    takes: list[PyTree]
+    chooses: list[Lookup]
+    spec: PyTree = None
+    processes: ProcessMap | None = None
+
+    def results(self, rows: PyTree, numbers: np.ndarray, seeds: Seeds | None) -> list[PyTree]:
+        words = seeds.for_map(self.rank) if seeds and self.rank is not None else None
+        work = functools.reduce(narrow_all, self.takes, rows), numbers, words
+        if not self.processes or not len(numbers):
+            return _apply(self.name, self.fn, *work)
+        size = -(-len(numbers) // self.processes.count)
+        shares = [
+            jax.tree.map(operator.itemgetter(slice(start, start + size)), work)
+            for start in range(0, len(numbers), size)
+        ]
+        return [row for share in self.processes(shares) for row in share]
+
+
 class HostMap(Derived):
-    """`fn(row)` or, if `random`, `fn(generator, row)`. It runs once on row 0 to learn the spec."""
+    """`fn(row)` or, if `random`, `fn(generator, row)`. It runs once on row 0 to learn the spec.
+
+    A map of a map becomes one table that runs both, so that a long chain does not nest. Any views
+    between them move to before the first.
+    """
 
     def __init__(
-        self, base: Table, fn: Callable[..., Any], name: str, random: bool, processes: int = 0
+        self, table: Table, fn: Callable[..., Any], name: str, random: bool, processes: int = 0
     ) -> None:
-        super().__init__([base])
-        self._base = base
-        self._name = name
-        self._random = random
-        self._apply = functools.partial(_apply, name, fn)
-        self._processes: ProcessMap | None = None
-        self.random_maps += random
+        new = _Map(name, fn, table.random_maps if random else None, [], [])
+        first, seeds = np.zeros(1, np.int64), Seeds.fixed(1)
+
+        def first_results() -> list[PyTree]:
+            if isinstance(table, HostMap):
+                return new.results(jax.tree.map(np.array, table.first_row), first, seeds)
+            return new.results(table.read_as(first, table.spec, seeds), first, seeds)
+
+        self.first_row, self.spec = first_row_and_spec(name, len(table), first_results)
+        new.spec = self.spec
+        if processes:
+            new.processes = ProcessMap(name, functools.partial(_apply, name, fn), processes)
+
+        inner, chooses = table, []
+        takes: list[PyTree] = []
+        while isinstance(inner, HostCast | Selection):
+            if isinstance(inner, HostCast):
+                takes.insert(0, inner.spec)
+            else:
+                chooses.append(inner.rows)
+            inner = inner.base
+        base, self.maps = table, [new]
+        if isinstance(inner, HostMap):
+            new.takes, new.chooses = takes, chooses
+            base, self.maps = inner.base, [*inner.maps, new]
+            for rows in reversed(chooses):
+                base = Selection(base, rows, "")
+        super().__init__([base], table.fingerprint())
+        self.random_maps = table.random_maps + random
         self.on_device = False
         self.is_mapped = True
         self.first_rows = FIRST_ROWS_FROM_PYTHON
-        first = np.zeros(1, np.int64)
-        self.spec = spec_of_first(name, len(base), lambda: self._results(first, Seeds.fixed(1)))
-        if processes:
-            self._processes = ProcessMap(name, self._apply, processes)
-
-    def __len__(self) -> int:
-        return len(self._base)
 
     def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
-        def stacked(indices: np.ndarray) -> PyTree:
-            return stack_rows(self._name, self._results(indices, seeds), indices, self.spec)
+        def mapped(indices: np.ndarray) -> PyTree:
+            rows = self.base.read_as(indices, self.base.spec, seeds)
+            for each, numbers in zip(self.maps, self._numbers(indices), strict=True):
+                rows = stack_rows(each.name, each.results(rows, numbers, seeds), numbers, each.spec)
+            return rows
 
-        rows = stacked(indices) if self.random_maps else read_once_each(stacked, indices)
+        rows = mapped(indices) if self.random_maps else read_once_each(mapped, indices)
         return narrow_all(rows, spec)
 
+    def functions(self) -> list[tuple[str, Any]]:
+        return [(each.name, (each.fn, describe(each.takes))) for each in self.maps]
+
+    def only(self, fields: Collection[int]) -> Table:
+        return self
+
     def check_fits(self, spec: PyTree) -> None:
-        """Does not check ahead, which would run `fn` on every row."""
+        """Does not check ahead, which would run the maps on every row."""
+
+    def widest_row(self) -> int:
+        return max(super().widest_row(), *(row_bytes(each.spec) for each in self.maps))
 
     def close(self) -> None:
-        if self._processes:
-            self._processes.close()
+        for each in self.maps:
+            if each.processes:
+                each.processes.close()
         super().close()
 
-    def _results(self, indices: np.ndarray, seeds: Seeds | None) -> list[PyTree]:
-        rows = self._base.read_as(indices, self._base.spec, seeds)
-        words = seeds.for_map(self._base.random_maps) if self._random and seeds else None
-        work = rows, indices, words
-        if not self._processes or not len(indices):
-            return self._apply(*work)
-        size = -(-len(indices) // self._processes.count)
-        shares = [
-            jax.tree.map(operator.itemgetter(slice(start, start + size)), work)
-            for start in range(0, len(indices), size)
-        ]
-        return [row for share in self._processes(shares) for row in share]
+    def _numbers(self, indices: np.ndarray) -> list[np.ndarray]:
+        """The numbers that these rows had when each map was added, by which errors name them."""
+        numbers = []
+        for each in reversed(self.maps):
+            numbers.append(indices)
+            for rows in each.chooses:
+                indices = rows_at(rows, indices)
+        return numbers[::-1]
 
 
 def _apply(
@@ -91,15 +149,16 @@ class HostCast(Derived):
 
     def __init__(self, base: Table, dtypes: PyTree) -> None:
         super().__init__([base])
-        self._base = base
         self.spec = jax.tree.map(lambda x, to: jax.ShapeDtypeStruct(x.shape, to), base.spec, dtypes)
 
-    def __len__(self) -> int:
-        return len(self._base)
-
     def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
-        rows = self._base.read_as(indices, self.spec, seeds)
+        rows = self.base.read_as(indices, self.spec, seeds)
         return narrow_all(rows, spec)
 
     def check_fits(self, spec: PyTree) -> None:
-        self._base.check_fits(spec)
+        self.base.check_fits(spec)
+
+
+def as_sent(table: Table, spec: PyTree) -> Table:
+    """`table` in the types of `spec`, in which its rows cross to the device."""
+    return table if spec == table.spec else HostCast(table, jax.tree.map(lambda x: x.dtype, spec))

@@ -100,8 +100,5 @@ class _Ranked(Derived):
         super().__init__([table])
         self.spec, self._before = table.spec, before
 
-    def __len__(self) -> int:
-        return len(self.parts[0])
-
     def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
         return self.parts[0].read_as(indices, spec, seeds and seeds.after(self._before))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -55,11 +55,11 @@ class Pipeline:
         return TracedMaps(self.stage, device_spec(self.table.spec))
 
     def spec(self) -> PyTree:
-        """One row after all maps."""
+        """One row after all maps, in which a Python number has a weak type."""
         if isinstance(self.stage, OwnMaps):  # Tracing them all again would be slow.
             return self.stage.spec
         maps = self.trace()
-        return self.table.spec if maps is None else maps.spec
+        return self.table.spec if maps is None else maps.types
 
     def evaluated(self, user: str) -> Table:
         """The rows after all maps, for a `user` such as `read` that is outside any chain."""
@@ -68,9 +68,7 @@ class Pipeline:
 
     def tried(self) -> Table:
         """Like `evaluated`, but random maps get a fixed key. For fields that they leave alone."""
-        maps = self.trace()
-        table = _FixedSeeds(self.table) if self.table.random_maps else self.table
-        return table if maps is None else _Evaluated(table, maps)
+        return after_maps(self.table, self.trace())
 
     def on_host(self, step: str) -> Table:
         """The same rows with no stage, for a host map to follow."""
@@ -93,6 +91,12 @@ class Pipeline:
         return (attempt(read, index) for index in range(len(self.table)))
 
 
+def after_maps(table: Table, maps: TracedMaps | None) -> Table:
+    """A table's rows after its host maps and some JAX `maps`. Random ones get fixed keys."""
+    table = _FixedSeeds(table) if table.random_maps else table
+    return table if maps is None else _Evaluated(table, maps)
+
+
 def refuse_random(what: str, random_maps: int) -> None:
     """Refuses work outside a chain, where a random map has no key."""
     if random_maps:
@@ -113,18 +117,21 @@ class _Evaluated(Derived):
 
     def __init__(self, table: Table, maps: TracedMaps) -> None:
         super().__init__([table])
-        self._table = table
-        self._run = functools.partial(map_rows, maps)
+        self._maps = maps
         self.spec = maps.spec
         self.is_mapped = True
 
-    def __len__(self) -> int:
-        return len(self._table)
-
     def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
         check_jax_can_run()
-        rows = self._table.read_as(indices, device_spec(self._table.spec))
-        return narrow_all(in_few_shapes(self._run, rows, len(indices)), spec)
+        rows = self.base.read_as(indices, device_spec(self.base.spec))
+        run = functools.partial(map_rows, self._maps)
+        return narrow_all(in_few_shapes(run, rows, len(indices)), spec)
+
+    def functions(self) -> list[tuple[str, Any]]:
+        return [("a map", self._maps)]
+
+    def only(self, fields: Collection[int]) -> Table:
+        return super().only(self._maps.fields_behind(fields))
 
 
 class _FixedSeeds(Derived):
@@ -134,11 +141,9 @@ class _FixedSeeds(Derived):
         super().__init__([table])
         self.spec = table.spec
 
-    def __len__(self) -> int:
-        return len(self.parts[0])
-
     def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
-        return self.parts[0].read_as(indices, spec, Seeds.fixed(len(indices)))
+        words = np.stack([indices >> 32, indices], axis=-1).astype(np.uint32)
+        return self.base.read_as(indices, spec, Seeds(words))
 
 
 def in_few_shapes(compiled: Callable[[PyTree], PyTree], rows: PyTree, count: int) -> PyTree:

@@ -81,11 +81,7 @@ class Cuts(Frozen):
     def take(self, row: Any, elements_at: Any) -> PyTree:
         """Some rows, given a function that gives the elements at an array of their numbers."""
         form, xp = self.form, namespace(row, self.bounds)
-        group = self._group_of(row)
-        low, high = self.bounds[group][..., None], self.bounds[group + 1][..., None]
-        start = low
-        if self.firsts is not None:
-            start = start + (row - self.firsts[group])[..., None] * form.stride
+        low, high, start = self._bounds_of(row)
         offsets = xp.arange(form.length, dtype=start.dtype).reshape((1,) * row.ndim + (-1,))
         places = start - form.buffer + offsets
         if not form.padded:
@@ -95,6 +91,19 @@ class Cuts(Frozen):
         stop = xp.minimum(start + (form.length - 2 * form.buffer), high)
         core = (places >= start) & (places < stop)
         return Segment(elements_at(xp.clip(places, low, high - 1)), mask, core)
+
+    def ends(self, row: np.ndarray) -> np.ndarray:
+        """The first and the last real element of some rows, on a new last axis."""
+        low, high, start = self._bounds_of(row)
+        return np.clip(start - self.form.buffer + [0, self.form.length - 1], low, high - 1)
+
+    def _bounds_of(self, row: Any) -> tuple[Any, Any, Any]:
+        """Where each row's group starts and ends, and where its core starts, on a new last axis."""
+        group = self._group_of(row)
+        low, high = self.bounds[group][..., None], self.bounds[group + 1][..., None]
+        if self.firsts is None:
+            return low, high, low
+        return low, high, low + (row - self.firsts[group])[..., None] * self.form.stride
 
     def _group_of(self, row: Any) -> Any:
         if self.firsts is None:
@@ -111,7 +120,7 @@ class Segmented(Derived):
 
     def __init__(self, base: Table, cuts: Cuts, fingerprint: str) -> None:
         super().__init__([base], fingerprint)
-        self.base, self.cuts = base, cuts
+        self.cuts = cuts
         form = cuts.form
         self.spec = stacked_spec(base.spec, form.length)
         if form.padded:
@@ -143,6 +152,22 @@ class Segmented(Derived):
 
     def check_fits(self, spec: PyTree) -> None:
         self.base.check_fits(self.element_spec(spec))
+
+    def gaps(self) -> np.ndarray:
+        gaps_before = np.searchsorted(self.base.gaps(), self._places()[:, 0], "right")
+        return np.flatnonzero(np.diff(gaps_before)) + 1
+
+    def spans(self) -> list[np.ndarray]:
+        form, inner = self.cuts.form, self.base.spans()
+        if not inner and form.length <= (form.stride or form.length):
+            return []
+        first, last = self._places().T
+        found = [np.stack([x[first, 0], x[last, 1]], axis=1) for x in inner]
+        return [np.stack([first, last + 1], axis=1), *found]
+
+    def _places(self) -> np.ndarray:
+        """The first and the last element of each row."""
+        return self.cuts.ends(np.arange(len(self)))
 
     def storage_order(self) -> None:
         return None

@@ -6,7 +6,7 @@ A stage takes one row and its seeds, and calls the user's functions as they are 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -15,11 +15,16 @@ import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree, describe, map_fields, narrow, native, unsupported
 from jax_sgmc_data.base.frozen import Frozen
+from jax_sgmc_data.base.hidden_state import has_hidden_state
+from jax_sgmc_data.base.operations import Computation, inputs_in_use, operations_of
+from jax_sgmc_data.base.references import outline_of_code
 from jax_sgmc_data.base.traces import trace
 from jax_sgmc_data.orders.keys import Seeds
 from jax_sgmc_data.orders.words import Word
 from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.transforms.host_maps import HostCast
+
+_WORDS = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
 class Stage:
@@ -39,6 +44,9 @@ class Stage:
             run = jax.vmap(run)
         return run(rows, seeds.words)
 
+    def __stands_for__(self) -> Any:
+        return [x for x in vars(self).values() if isinstance(x, Stage | tuple)]
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return "NO_MAPS" if type(self) is Stage else super().__reduce_ex__(protocol)
 
@@ -46,35 +54,69 @@ class Stage:
 NO_MAPS = Stage()
 
 
+@dataclasses.dataclass(frozen=True)
+class Chain(Stage):
+    """Several stages, one after another."""
+
+    stages: tuple[Stage, ...]
+
+    @property
+    def random_maps(self) -> int:
+        return sum(stage.random_maps for stage in self.stages)
+
+    def __call__(self, row: PyTree, seeds: Seeds) -> PyTree:
+        for stage in self.stages:
+            row, seeds = stage(row, seeds), seeds.after(stage.random_maps)
+        return row
+
+
+def followed_by(first: Stage, second: Stage) -> Stage:
+    if first is NO_MAPS:
+        return second
+    return Chain((*first.stages, second) if isinstance(first, Chain) else (first, second))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class JaxMap(Stage):
-    """`fn(row)` or, if `random`, `fn(key, row)`, after the stage `before`."""
+    """`fn(row)` or, if `random`, `fn(key, row)`."""
 
-    before: Stage
     fn: Callable[..., Any]
     random: bool
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, JaxMap) or (self.before, self.random) != (
-            other.before,
-            other.random,
-        ):
+        if not isinstance(other, JaxMap) or self.random != other.random:
             return False
         try:
             return hash(self.fn) == hash(other.fn) and self.fn == other.fn
         except TypeError:  # A model that holds arrays has no hash, and no plain equality.
             return self.fn is other.fn
 
+    def __stands_for__(self) -> Any:
+        return self.fn
+
     @property
     def random_maps(self) -> int:
-        return self.before.random_maps + self.random
+        return int(self.random)
 
     def __call__(self, row: PyTree, seeds: Seeds) -> PyTree:
-        arguments = [self.before(row, seeds)]
-        if self.random:
-            words = seeds.for_map(self.before.random_maps)
-            arguments.insert(0, jax.random.wrap_key_data(words, impl="threefry2x32"))
-        return map_fields(_as_jax, self.fn(*arguments))
+        if not self.random:
+            return map_fields(_as_jax, self.fn(row))
+        key = jax.random.wrap_key_data(seeds.for_map(0), impl="threefry2x32")
+        return map_fields(_as_jax, self.fn(key, row))
+
+    def result_for(self, name: str, row: PyTree) -> PyTree:
+        """The types that it gives for those of a `row`. Refuses a function with hidden state."""
+
+        def apply(row: PyTree, words: Word) -> PyTree:
+            return self(row, Seeds(words))
+
+        if has_hidden_state(apply, row, _WORDS):
+            raise ValueError(
+                f"{name} draws a random number in Python, or changes from call to call. It is "
+                "traced once, so all rows would get the same number. Use random_map, and draw "
+                "from its key with jax.random, or use random_map_host."
+            )
+        return jax.eval_shape(apply, row, _WORDS)
 
 
 def _as_jax(name: str, value: Any) -> jax.Array:
@@ -85,17 +127,12 @@ def _as_jax(name: str, value: Any) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Cast(Stage):
-    """One type for each field, after the stage `before`."""
+    """One type for each field."""
 
-    before: Stage
     dtypes: tuple[Any, ...]
 
-    @property
-    def random_maps(self) -> int:
-        return self.before.random_maps
-
     def __call__(self, row: PyTree, seeds: Seeds) -> PyTree:
-        fields, structure = jax.tree.flatten(self.before(row, seeds))
+        fields, structure = jax.tree.flatten(row)
         dtypes = map(jax.dtypes.canonicalize_dtype, self.dtypes)
         return jax.tree.unflatten(
             structure, [x.astype(t) for x, t in zip(fields, dtypes, strict=True)]
@@ -177,11 +214,11 @@ class TracedMaps(Frozen):
     _passengers = ("_stage",)
 
     def __init__(self, stage: Stage, spec: PyTree) -> None:
-        words = jax.ShapeDtypeStruct((2,), np.uint32)
         self._trace, self._constants = trace(
-            lambda row, words: stage(row, Seeds(words)), spec, words
+            lambda row, words: stage(row, Seeds(words)), spec, _WORDS
         )
         self._stage: Stage | None = stage
+        self.is_random = stage.random_maps > 0
         self._fields = tuple(jax.tree.leaves(spec))
         self._structure = jax.tree.structure(spec)
 
@@ -189,6 +226,24 @@ class TracedMaps(Frozen):
     def spec(self) -> PyTree:
         """One row after the maps."""
         return self._trace.result_spec
+
+    @property
+    def types(self) -> PyTree:
+        """`spec`, with weak types."""
+        return self._trace.result_types
+
+    def computation(self) -> Computation:
+        return Computation(operations_of(self._closed()), outline_of_code(self._stage))
+
+    def fields_behind(self, results: Collection[int]) -> set[int]:
+        """The numbers of the fields on which some of the `results` depend."""
+        return inputs_in_use(self._closed(), list(results))
+
+    def __stands_for__(self) -> str:
+        return operations_of(self._closed()).bits
+
+    def _closed(self) -> Any:
+        return self._trace.closed(self._constants, self._fields, _WORDS)
 
     def __call__(
         self, rows: PyTree, words: Word, cast: Callable[[Any], Any] | None = None
@@ -241,18 +296,18 @@ def _divide(stored: PyTree, stage: Stage, wanted: PyTree) -> tuple[PyTree, Stage
     last = tuple(jax.tree.leaves(wanted))
     if _only_casts(stored, stage) is not None:
         sent = jax.tree.map(lambda old, new: old if _widens(old, new) else new, stored, wanted)
-        return sent, NO_MAPS if sent == wanted else Cast(NO_MAPS, last)
+        return sent, NO_MAPS if sent == wanted else Cast(last)
     if isinstance(stage, EachBranch):
         sent, stages = zip(*map(_divide, stored, stage.stages, wanted), strict=True)
         return _tuple_like(stored, sent), EachBranch(stages)
-    return stored, Cast(stage, last)
+    return stored, followed_by(stage, Cast(last))
 
 
 def _only_casts(stored: PyTree, stage: Stage) -> PyTree | None:
     """The types after `stage`, if all that it does is convert them."""
     if stage is NO_MAPS:
         return stored
-    if isinstance(stage, Cast) and stage.before is NO_MAPS:
+    if isinstance(stage, Cast):
         return jax.tree.unflatten(jax.tree.structure(stored), stage.dtypes)
     if isinstance(stage, EachElement):
         return _only_casts(stored, stage.stage)

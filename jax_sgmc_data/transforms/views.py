@@ -1,8 +1,9 @@
 """Tables that show the rows of others, and copy none."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
+import jax
 import numpy as np
 
 from jax_sgmc_data.base import fingerprints
@@ -53,10 +54,30 @@ class Permutation:
         return permute((high, low), (places + self._places.start).astype(np.uint32), self._size)
 
 
+class AllBut:
+    """The numbers below `size` that are not among the sorted `left_out`, with no table of them.
+
+    Attributes:
+        among: The rows that those numbers stand for.
+    """
+
+    def __init__(self, size: int, left_out: np.ndarray) -> None:
+        self.among: Lookup = range(size)
+        self._kept_before = left_out - np.arange(len(left_out))
+        self._length = size - len(left_out)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, places: Any) -> np.ndarray:
+        if isinstance(places, slice):
+            places = np.arange(*places.indices(self._length))
+        return rows_at(self.among, places + np.searchsorted(self._kept_before, places, "right"))
+
+
 class Selection(Derived):
     """Some rows of `base`. A selection of a selection becomes one, so a read has one lookup."""
 
-    base: Table
     rows: Lookup
 
     def __init__(self, base: Table, rows: Any, step: str) -> None:
@@ -64,11 +85,13 @@ class Selection(Derived):
         if isinstance(base, Selection):
             if isinstance(rows, range):
                 rows = base.rows[rows.start : rows.stop]
+            elif isinstance(rows, AllBut):
+                rows = replaced(rows, among=base.rows)
             else:
                 rows = rows_at(base.rows, rows_at(rows, np.arange(len(rows))))
             base = base.base
         super().__init__([base], fingerprint)
-        self.base, self.rows, self.spec = base, rows, base.spec
+        self.rows, self.spec = rows, base.spec
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -85,11 +108,23 @@ class Selection(Derived):
                 if not self.random_maps:
                     self.read_as(indices, spec)
 
+    def gaps(self) -> np.ndarray:
+        if not len(gaps := self.base.gaps()):
+            return gaps
+        gaps_before = np.searchsorted(gaps, self._all_rows(), "right")
+        return np.flatnonzero(np.diff(gaps_before)) + 1
+
+    def spans(self) -> list[np.ndarray]:
+        return [spans[self._all_rows()] for spans in self.base.spans()]
+
+    def _all_rows(self) -> np.ndarray:
+        return rows_at(self.rows, np.arange(len(self)))
+
     def storage_order(self) -> np.ndarray | None:
         order = self.base.storage_order()
         if order is None and isinstance(self.rows, range):
             return None
-        places = rows_at(self.rows, np.arange(len(self)))
+        places = self._all_rows()
         return np.argsort(places if order is None else np.argsort(order)[places], kind="stable")
 
 
@@ -105,9 +140,6 @@ class Zipped(Derived):
             for name, labels in part.categories.items()
         }
 
-    def __len__(self) -> int:
-        return len(self.parts[0])
-
     def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
         branches = zip(self.parts, spec, self.seeds_of_parts(seeds), strict=True)
         return tuple(part.read_as(indices, wanted, own) for part, wanted, own in branches)
@@ -115,3 +147,10 @@ class Zipped(Derived):
     def check_fits(self, spec: PyTree) -> None:
         for part, wanted in zip(self.parts, spec, strict=True):
             part.check_fits(wanted)
+
+    def only(self, fields: Collection[int]) -> Table:
+        parts, first = [], 0
+        for part in self.parts:
+            parts.append(part.only({number - first for number in fields}))
+            first += len(jax.tree.leaves(part.spec))
+        return self.over(parts)

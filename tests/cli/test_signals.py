@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jax_sgmc_data.base.signals import signals_as_interrupts
 from jax_sgmc_data.cli import bench, convert
-from jax_sgmc_data.cli.signals import signals_as_interrupts
 
 
 def in_a_finalizer(number):

@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import os
 import shutil
 import signal
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +20,8 @@ from jax_sgmc_data.base import replacing
 from jax_sgmc_data.base.locking import folder_lock
 from jax_sgmc_data.inference import run_folder
 from tests.inference.runs import ROWS, contents, langevin, start
-from tests.support import ROOT, assert_same, finish, start_python
+from tests.support import ROOT, Counting, assert_same, finish, start_python
 
-FIXTURE = ROOT / "tests/fixtures/run_v1"
 OPTIONS = {"seed": 1, "chains": 2, "burn_in": 2, "thin": 2}
 
 
@@ -33,8 +35,8 @@ def sample(loader, path, steps=10, step=langevin, carry=None, **options):
     return jsd.run(loader, step, carry, path, steps=steps, **{**OPTIONS, **options})
 
 
-def fixture_run(path, steps):
-    """The call that wrote the fixture, with 7 steps. It uses nothing that JAX may change."""
+def fixture_run(path, steps, rows=range(10), first=0):
+    """The call that wrote the fixtures, with 7 steps. It uses nothing that JAX may change."""
 
     def step(carry, batch, info, key):
         total = carry["total"] + batch.sum()
@@ -42,12 +44,17 @@ def fixture_run(path, steps):
         return {"total": total, "key": carry["key"]}, output
 
     keys = jax.random.wrap_key_data(np.uint32([[1, 2], [3, 4]]))
-    carry = {"total": np.zeros(2, np.int32), "key": keys}
-    return jsd.run(jsd.DeviceLoader(np.arange(10), 2), step, carry, path, steps=steps, **OPTIONS)
+    carry = {"total": np.full(2, first, np.int32), "key": keys}
+    return jsd.run(jsd.DeviceLoader(np.array(rows), 2), step, carry, path, steps=steps, **OPTIONS)
 
 
-def test_a_folder_of_version_1_opens():
-    run = jsd.open_run(FIXTURE)
+@pytest.fixture(params=[1, 2])
+def stored(request, tmp_path):
+    return shutil.copytree(ROOT / f"tests/fixtures/run_v{request.param}", tmp_path / "old")
+
+
+def test_a_folder_of_each_version_opens(stored):
+    run = jsd.open_run(stored)
     assert run.steps == 7
     assert run.samples["rows"].tolist() == [[[1, 8], [8, 2]], [[0, 3], [8, 9]]]
     assert run.samples["key"][1, 1].tolist() == [1440450120, 3384841237]
@@ -57,12 +64,20 @@ def test_a_folder_of_version_1_opens():
     assert jax.random.key_data(run.carry["key"]).tolist() == [[1, 2], [3, 4]]
 
 
-def test_a_folder_of_version_1_goes_on_as_a_new_run_does(tmp_path):
-    old = fixture_run(shutil.copytree(FIXTURE, tmp_path / "old"), 12)
+def test_a_folder_of_each_version_goes_on_as_a_new_run_does(stored, tmp_path):
+    old = fixture_run(stored, 12)
     new = fixture_run(tmp_path / "new", 12)
     assert_same((old.samples, old.carry["total"]), (new.samples, new.carry["total"]))
-    for name in ("run.json", "samples/0.npy", "samples/1.npy", "samples/2.npy"):
+    for name in ("samples/0.npy", "samples/1.npy", "samples/2.npy"):
         assert (tmp_path / "old" / name).read_bytes() == (tmp_path / "new" / name).read_bytes()
+
+
+def test_a_folder_of_each_version_knows_its_data_and_from_then_on_its_carry(stored):
+    with pytest.raises(ValueError, match=r"another dataset.*other values"):
+        fixture_run(stored, 12, rows=range(1, 11))
+    fixture_run(stored, 12)
+    with pytest.raises(ValueError, match="another first carry"):
+        fixture_run(stored, 14, first=1)
 
 
 def test_numpy_alone_reads_every_file(loader, tmp_path):
@@ -74,9 +89,10 @@ def test_numpy_alone_reads_every_file(loader, tmp_path):
         draws = np.load(tmp_path / f"samples/{number}.npy", allow_pickle=False)
         assert_same(draws.swapaxes(0, 1), run.samples[array["array"]])
     with np.load(tmp_path / "checkpoint.npz", allow_pickle=False) as saved:
-        assert_same(
-            dict(saved), {"steps": 10, "not_finite": np.array([-1, -1]), "carry_0": run.carry}
-        )
+        assert set(saved) == {"steps", "not_finite", "carry_0", "recipe", "checksums"}
+        found = [saved[name] for name in ("steps", "not_finite", "carry_0")]
+        assert_same(found, [10, np.array([-1, -1]), run.carry])
+        assert json.loads(saved["recipe"].tobytes())
 
 
 def other_output(*arguments):
@@ -118,14 +134,6 @@ def test_a_change_in_any_one_column_is_noticed(tmp_path):
             sample(jsd.DeviceLoader(rows * factors, 62), tmp_path, steps=20)
     rounded = jsd.DeviceLoader(np.nextafter(rows, np.float32(9)), 62)
     assert sample(rounded, tmp_path, steps=20).steps == 20
-
-
-def test_the_values_that_stand_for_the_data_never_change(tmp_path):
-    rows = np.stack([np.arange(2000.0), np.full(2000, -2), np.full(2000, np.inf)], axis=1)
-    sample(jsd.DeviceLoader(rows, 205, order=jsd.Sequential()), tmp_path, steps=0)
-    (values,) = json.loads((tmp_path / "run.json").read_text())["batch_values"]
-    expected = [[512, 2, 0], [512, -2, 0], [171, 0, 0], [0, -2, 0], [0, 0, 1025]]
-    np.testing.assert_allclose(values, expected, atol=1e-9)
 
 
 def rare_labels(seed):
@@ -196,6 +204,16 @@ def edit(old, new):
     return lambda path: path.write_bytes(path.read_bytes().replace(old, new))
 
 
+def end_in_zeros(path):
+    path.write_bytes(path.read_bytes()[:-12] + bytes(12))
+
+
+def from_another_run(path):
+    with tempfile.TemporaryDirectory() as other:
+        sample(jsd.DeviceLoader(ROWS, 4), other, seed=2)
+        shutil.copy(next(Path(other).rglob(path.name)), path)
+
+
 def shorten(path):
     path.write_bytes(path.read_bytes()[:-5])
 
@@ -211,7 +229,10 @@ def shorten(path):
         ("checkpoint.npz", lambda path: path.unlink(), "samples, but no checkpoint.npz"),
         ("run.json", shorten, "run.json is damaged"),
         ("run.json", edit(b'"thin"', b'"thyn"'), "run.json cannot be read"),
-        ("run.json", edit(b'_run": 1', b'_run": 2'), "version 2.*Upgrade"),
+        ("run.json", edit(b'_run": 2', b'_run": 3'), "version 3.*Upgrade"),
+        ("samples/0.npy", end_in_zeros, "samples/0.npy does not hold the draws"),
+        ("samples/0.npy", from_another_run, "samples/0.npy does not hold the draws"),
+        ("checkpoint.npz", from_another_run, "does not hold the draws"),
     ],
 )
 def test_damage_is_named_and_not_written_over(loader, tmp_path, name, damage, message):
@@ -223,6 +244,98 @@ def test_damage_is_named_and_not_written_over(loader, tmp_path, name, damage, me
     with pytest.raises(ValueError, match=message):
         sample(loader, tmp_path, 20)
     assert contents(tmp_path) == before
+    assert sample(loader, tmp_path, 4, overwrite=True).steps == jsd.open_run(tmp_path).steps == 4
+
+
+def test_opening_a_large_run_reads_little_and_still_sees_an_unfinished_copy(loader, tmp_path):
+    jsd.run(loader, lambda *_: (None, jnp.ones(2**16)), None, tmp_path, steps=256)
+    before = bytes_read()
+    assert jsd.open_run(tmp_path).samples.nbytes == 2**26
+    assert bytes_read() - before < 2**23
+    with open(tmp_path / "samples/0.npy", "r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(bytes(4))
+    with pytest.raises(ValueError, match="is damaged"):
+        jsd.open_run(tmp_path)
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def test_overwriting_starts_afresh_and_removes_only_the_runs_own_files(loader, tmp_path):
+    old = sample(loader, tmp_path / "run", 20)
+    kept = np.array(old.samples["position"])
+    mine = [tmp_path / "run" / name for name in ("notes.txt", "samples/mine.npy")]
+    for path in mine:
+        path.write_text("precious")
+    with pytest.raises(TypeError, match="must return"):
+        sample(loader, tmp_path / "run", step=lambda *_: None, overwrite=True)
+    assert jsd.open_run(tmp_path / "run").steps == 20
+    new = sample(loader, tmp_path / "run", 6, lambda x, *_: (x + 1, x), overwrite=True)
+    assert new.samples[0, :, 0].tolist() == [3, 5]
+    assert sorted(os.listdir(tmp_path / "run/samples")) == ["0.npy", "mine.npy"]
+    assert [path.read_text() for path in mine] == ["precious"] * 2
+    assert_same(old.samples["position"], kept)
+    with pytest.raises(ValueError, match="not the folder of a run"):
+        sample(loader, tmp_path, overwrite=True)
+
+
+@pytest.mark.parametrize("name", [".ipynb_checkpoints/a", ".gitkeep", "Thumbs.db"])
+def test_a_folder_with_only_litter_is_empty(loader, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).touch()
+    assert sample(loader, tmp_path).steps == 10
+
+
+def test_each_new_name_is_synced_with_its_folder(loader, tmp_path, monkeypatch):
+    synced, fsync = {}, os.fsync
+
+    def record(descriptor):
+        fsync(descriptor)
+        if (path := Path(os.readlink(f"/proc/self/fd/{descriptor}"))).is_dir():
+            synced[path] = {x.name: x.stat().st_ino for x in path.iterdir() if x.name != ".lock"}
+
+    monkeypatch.setattr(os, "fsync", record)
+    sample(loader, tmp_path / "a/b")
+    for path in tmp_path.rglob("*"):
+        assert synced[path.parent][path.name] == path.stat().st_ino
+
+
+@pytest.mark.parametrize("removal", [shutil.rmtree, lambda path: path.rename(f"{path} moved")])
+def test_a_job_whose_folder_was_replaced_fails_and_leaves_the_new_run(loader, tmp_path, removal):
+    folder, found = tmp_path / "run", []
+
+    class Replacing(Counting):
+        def read(self, indices):
+            if not found and (folder / "checkpoint.npz").exists():
+                removal(folder)
+                shutil.copytree(tmp_path / "new", folder)
+                (folder / ".lock").touch()
+                found.append(contents(folder))
+            return indices
+
+    jsd.run(loader, lambda *_: (None, 7), None, tmp_path / "new", steps=3)
+    old = jsd.HostLoader(Replacing(10), 2, cached_batches=1, prefetch=0)
+    with pytest.raises(RuntimeError, match="was removed, moved or replaced"):
+        jsd.run(old, lambda *_: (None, 1), None, folder, steps=100)
+    assert [contents(folder)] == found
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/x", Path("gs://bucket/x"), "simplecache::s3://b/x"])
+def test_nothing_is_stored_at_a_url(loader, tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    for store in (
+        lambda: sample(loader, url),
+        lambda: jsd.open_run(url),
+        lambda: loader.save_state(loader.init_state(0), url),
+        lambda: jsd.from_arrays(ROWS).cache(url),
+        lambda: jsd.streams.from_iterable(ROWS).cache(url),
+        lambda: jsd.load("mnist", data_dir=url),
+    ):
+        with pytest.raises(ValueError, match="is a URL"):
+            store()
+    assert not os.listdir()
 
 
 def test_a_second_writer_in_this_process_is_refused(loader, tmp_path):
@@ -310,8 +423,8 @@ def wait_until(condition, process):
 
 
 @pytest.mark.slow
-def test_a_run_survives_a_full_disk_a_kill_and_ctrl_c(tmp_path):
-    """One run for all three, since starting the processes takes most of the time."""
+def test_a_run_survives_a_full_disk_a_kill_ctrl_c_and_sigterm(tmp_path):
+    """One run for all four, since starting the processes takes most of the time."""
     path, seen = tmp_path / "run", []
 
     def go_on(path, steps):
@@ -343,8 +456,15 @@ def test_a_run_survives_a_full_disk_a_kill_and_ctrl_c(tmp_path):
     wait_until(lambda: (path / "samples/0.npy").stat().st_size > size + 2000, process)
     process.send_signal(signal.SIGINT)
     assert finish(process)[1].splitlines()[-1] == "KeyboardInterrupt"
+    interrupted_at, size = jsd.open_run(path).steps, (path / "samples/0.npy").stat().st_size
+    assert interrupted_at > killed_at  # Ctrl-C wrote a checkpoint.
+
+    process = start_python(WRITER, path, 10**12, 3600, 0)
+    wait_until(lambda: (path / "samples/0.npy").stat().st_size > size + 2000, process)
+    process.terminate()
+    assert (finish(process)[1], process.returncode) == ("", -signal.SIGTERM)
     steps = jsd.open_run(path).steps
-    assert steps > killed_at  # Ctrl-C wrote a checkpoint.
+    assert steps > interrupted_at
 
     assert finish(start_python(WRITER, tmp_path / "whole", steps, 3600, 0))[1] == ""
     broken, whole = jsd.open_run(path), jsd.open_run(tmp_path / "whole")

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import signal
 import tracemalloc
 import warnings
 
@@ -14,7 +15,7 @@ import pytest
 import jax_sgmc_data as jsd
 from jax_sgmc_data.inference import chains as chains_module
 from tests.inference.runs import ROWS, contents, langevin, start
-from tests.support import assert_same, run_batches
+from tests.support import Counting, assert_same, run_batches
 
 
 @pytest.fixture
@@ -109,6 +110,57 @@ def test_a_run_with_enough_steps_is_returned_untouched(loader, tmp_path):
         run = jsd.run(loader, counter, 0, tmp_path, steps=steps)
         assert (run.steps, int(run.carry), run.samples.tolist()) == (6, 6, [0, 1, 2, 3, 4, 5])
     assert contents(tmp_path) == before
+
+
+def test_without_a_folder_the_same_samples_stay_in_memory(make_loader, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    loader, options = make_loader(ROWS, 4), {"steps": 50, "chains": 2, "burn_in": 5, "thin": 2}
+    held = jsd.run(loader, langevin, start(2), **options)
+    assert not list(tmp_path.iterdir())
+    stored = jsd.run(loader, langevin, start(2), "run", **options)
+    assert_same((held.samples, held.carry, held.steps), (stored.samples, stored.carry, 50))
+
+
+class Failing(Counting):
+    """Calls `fail` on a read, once a run has written some draws."""
+
+    def __init__(self, folder, fail):
+        super().__init__(10)
+        self.samples, self.fail = folder / "samples/0.npy", fail
+
+    def read(self, indices):
+        if self.fail and self.samples.exists() and self.samples.stat().st_size > 400:
+            self.fail()
+        return indices
+
+
+def test_an_error_from_a_source_writes_a_checkpoint_first(tmp_path):
+    source = Failing(tmp_path, lambda: 1 / 0)
+    loader = jsd.HostLoader(source, 2, cached_batches=3)
+    with pytest.raises(ZeroDivisionError):
+        jsd.run(loader, counter, 0, tmp_path, steps=10**6)
+    left = jsd.open_run(tmp_path)
+    assert left.steps > 60
+    assert (left.samples.tolist(), left.carry) == (list(range(left.steps)), left.steps)
+    source.fail = None
+    assert jsd.run(loader, counter, 0, tmp_path, steps=999).samples.tolist() == list(range(999))
+
+
+def test_a_users_own_handler_of_sigterm_runs_after_the_checkpoint(tmp_path):
+    def terminate():
+        source.fail = None
+        signal.raise_signal(signal.SIGTERM)
+
+    source, seen = Failing(tmp_path, terminate), []
+    loader = jsd.HostLoader(source, 2, cached_batches=3, prefetch=0)
+    before = signal.signal(signal.SIGTERM, lambda *_: seen.append(jsd.open_run(tmp_path).steps))
+    try:
+        run = jsd.run(loader, counter, 0, tmp_path, steps=3000)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert len(seen) == 1
+    assert 60 < seen[0] < 3000
+    assert run.samples.tolist() == list(range(3000))
 
 
 def test_it_compiles_once(make_loader, tmp_path):
@@ -230,7 +282,7 @@ def test_64_bit_values_keep_their_bits(tmp_path):
     assert int(opened.carry) == 3 * 2**40 + 4
 
 
-def test_it_warns_once_of_each_chains_first_output_that_is_not_finite(make_loader, tmp_path):
+def test_each_call_warns_of_each_chains_first_output_that_is_not_finite(make_loader, tmp_path):
     def step(left, batch, info, key):
         return left - 1, {"fine": left, "bad": jnp.where(left > 0, 1.0, jnp.nan).repeat(2)}
 
@@ -246,7 +298,8 @@ def test_it_warns_once_of_each_chains_first_output_that_is_not_finite(make_loade
 
     text = "the output of chain {} is not finite at step {}"
     assert messages(30) == [text.format(1, 3), text.format(2, 18)]
-    assert messages(60) == [text.format(3, 45)]
+    everything = [text.format(1, 3), text.format(2, 18), text.format(3, 45)]
+    assert messages(60) == messages(60) == everything
 
 
 def test_samples_feed_a_loader(make_loader, loader, tmp_path):

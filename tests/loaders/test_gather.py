@@ -94,8 +94,14 @@ def test_no_callback_gets_indices_enough_to_deadlock(shape):
 def test_gather_refuses_what_it_cannot_do(make_loader):
     with pytest.raises(ValueError, match="gather cannot use a dataset with a random map"):
         make_loader(jsd.from_arrays(X).random_map(lambda key, x: x), 4).gather([0])
-    with pytest.raises(ValueError, match="split_rows"):
-        jsd.DeviceLoader(X, 4, split_rows=True, **two_devices("Auto")).gather([0])
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_rows_that_are_split_among_devices_can_be_gathered(kind):
+    rows, indices = {"x": X, "odd": np.arange(23) % 2 == 1}, np.array([[22, 0], [12, 11]])
+    found = jsd.DeviceLoader(rows, 4, split_rows=True, **two_devices(kind)).gather(indices)
+    for name, values in rows.items():
+        np.testing.assert_array_equal(found[name], values[indices])
 
 
 @pytest.mark.parametrize("batch_size", [2, 10])

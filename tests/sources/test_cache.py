@@ -11,25 +11,23 @@ import jax_sgmc_data as jsd
 from jax_sgmc_data.sources import source
 from jax_sgmc_data.sources.hdf5 import readers
 from jax_sgmc_data.transforms import cache
-from tests.support import ROOT, Counting, assert_same, finish, start_python
+from tests.support import ROOT, assert_same, finish, start_python
 
 ROWS = np.arange(50)
+COMPUTED = []
 
 
-def pipeline(counting):
-    def expand(x):
-        return {"x": np.full(3, x, np.float32), "half": (np.array(x, jnp.bfloat16), x % 2 == 0)}
-
-    return jsd.Dataset(counting).map_host(expand)
+def expand(x):
+    COMPUTED.append(x)
+    return {"x": np.full(3, x, np.float32), "half": (np.array(x, jnp.bfloat16), x % 2 == 0)}
 
 
-def rows_read(folder, change=lambda data: data, **options):
+def rows_read(folder, change=lambda data: data, source=ROWS.astype(np.int32), **options):  # noqa: B008
     """Checks the cached rows, and returns how many were computed for them."""
-    counting = Counting(50)
-    data = change(pipeline(counting))
-    counting.reads.clear()
+    data = change(jsd.from_arrays(source).map_host(expand))
+    COMPUTED.clear()
     cached = data.cache(folder, **options)
-    rows, count = cached.read(ROWS[: len(data)]), sum(map(len, counting.reads))
+    rows, count = cached.read(ROWS[: len(data)]), len(COMPUTED)
     assert_same(rows, data.read(ROWS[: len(data)]))
     return count
 
@@ -55,10 +53,23 @@ def test_a_partial_cache_is_rebuilt_and_other_files_are_left_alone(tmp_path, siz
         rows_read(tmp_path / "notes.txt")
 
 
-def test_a_version_1_cache_is_served(tmp_path):
+@pytest.mark.parametrize(("format_version", "computed"), [(1, 8), (2, 0)])
+def test_a_stored_cache_is_served_unless_it_is_stale(tmp_path, format_version, computed):
     """If this fails, users' stored caches would be lost. Mend the code, never the fixture."""
-    shutil.copy(ROOT / "tests/fixtures/cache_v1.bin", tmp_path / cache.FILE_NAME)
-    assert rows_read(tmp_path, lambda data: data.shuffle(4).take(9), version="first") == 0
+    fixture = ROOT / f"tests/fixtures/cache_v{format_version}.bin"
+    path = shutil.copy(fixture, tmp_path / cache.FILE_NAME)
+    options = {"change": lambda data: data.shuffle(4).take(9), "version": "first"}
+    assert rows_read(tmp_path, **options) == computed
+    assert path.read_bytes() == fixture.read_bytes()
+    assert rows_read(tmp_path, source=ROWS.astype(np.int32) + 1, **options) >= 9
+
+
+def test_a_cache_of_a_later_release_is_left_alone(tmp_path):
+    rows_read(tmp_path)
+    path = tmp_path / cache.FILE_NAME
+    path.write_bytes(path.read_bytes().replace(b'_cache": 2', b'_cache": 3'))
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+        rows_read(tmp_path)
 
 
 def test_a_failure_keeps_the_earlier_cache(tmp_path):
@@ -97,9 +108,7 @@ def test_racing_processes_share_one_cache_and_a_full_disk_leaves_nothing(tmp_pat
     assert os.listdir(tmp_path / "full") == []
 
 
-def test_a_shuffled_compressed_file_is_cached_with_one_decoding_of_each_chunk(
-    tmp_path, monkeypatch
-):
+def test_a_shuffled_compressed_file_is_cached_in_the_order_of_its_chunks(tmp_path, monkeypatch):
     values = np.arange(4000 * 16, dtype=np.float32).reshape(-1, 16)
     with h5py.File(tmp_path / "data.h5", "w") as file:
         file.create_dataset("x", data=values, chunks=(100, 16), compression="gzip")
@@ -113,7 +122,7 @@ def test_a_shuffled_compressed_file_is_cached_with_one_decoding_of_each_chunk(
     chunks, read = [], readers.DirectPieces.read
     monkeypatch.setattr(readers.DirectPieces, "read", lambda *a: chunks.append(a[2]) or read(*a))
     cached = jsd.from_hdf5(tmp_path / "data.h5", "x").shuffle(7).cache(tmp_path / "cache")
-    assert len(chunks) == 40
+    assert len(chunks) == 2 * 40  # Once to know the source by, and once for the rows.
     order = jsd.from_arrays(np.arange(4000)).shuffle(7).read(np.arange(4000))
     assert_same(cached.read(np.arange(4000)), values[order])
 

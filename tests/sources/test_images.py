@@ -224,3 +224,13 @@ def test_splits_that_would_be_labels_get_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="look like splits"):
         assert jsd.from_images(tmp_path, 2).categories == {"label": ["Train", "val"]}
     assert jsd.from_images(tmp_path / "val", 2).categories == {"label": ["cat"]}
+
+
+def test_splitting_by_label_decodes_no_image(tmp_path):
+    for name in ("cat/1.png", "cat/2.png", "dog/1.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("Decoding this would be an error.")
+    data = jsd.from_images(tmp_path, 4).shuffle(0)
+    mapped = data.map(lambda row: {"x": row["image"] / 255, "label": row["label"] + 1})
+    for each, name in ((data, "label"), (mapped, "label"), (jsd.zip(data, data), "1/label")):
+        assert sorted(map(len, each.split([0.5, 0.5], 0, groups=name))) == [1, 2]

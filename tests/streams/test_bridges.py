@@ -12,6 +12,7 @@ import pytest
 
 import jax_sgmc_data as jsd
 from jax_sgmc_data.streams import StreamLoader, from_generator, from_iterable
+from jax_sgmc_data.transforms.cache import FILE_NAME
 from tests.support import ROOT, assert_same, draw, run_batches, worker_threads
 
 
@@ -44,7 +45,8 @@ def test_cache_has_the_format_of_a_datasets(tmp_path):
     jsd.from_arrays(rows(9)).cache(tmp_path / "b")
     a, b = ((tmp_path / name / "jax_sgmc_data.cache").read_bytes() for name in "ab")
     assert a[4096:] == b[4096:]
-    manifests = [json.loads(x.partition(b"\n")[0]) | {"fingerprint": None} for x in (a, b)]
+    unlike = {"fingerprint": None, "made_from": None}
+    manifests = [json.loads(x.partition(b"\n")[0]) | unlike for x in (a, b)]
     assert manifests[0] == manifests[1]
 
 
@@ -219,7 +221,14 @@ def test_integers_from_2_to_the_63_are_not_rounded(pad):
         jsd.streams.collate([[2**63], [-1]], pad=pad)
 
 
-def test_a_streams_cache_of_format_1_is_used_and_not_rebuilt(tmp_path):
-    shutil.copy(ROOT / "tests/fixtures/cache_v1_stream.bin", tmp_path / "jax_sgmc_data.cache")
-    data = from_iterable([0] * 5).map(np.int16).batch(1).cache(tmp_path, version="a")
-    assert data.read(range(5)).ravel().tolist() == [3, 1, 4, 1, 5]
+def test_a_streams_cache_of_format_1_is_used_unless_its_rows_are_stale(tmp_path):
+    def cached(items, fn=np.int16):
+        path = shutil.copy(ROOT / "tests/fixtures/cache_v1_stream.bin", tmp_path / FILE_NAME)
+        data = from_iterable(items).map(fn).batch(1).cache(tmp_path, version="a")
+        return data.read(range(5)).ravel().tolist(), b'_cache": 1' in path.read_bytes()
+
+    def int16(_):
+        return np.random.default_rng().integers(2**15, dtype=np.int16)
+
+    assert cached([3, 1, 4, 1, 6]) == ([3, 1, 4, 1, 6], False)
+    assert cached([3, 1, 4, 1, 5]) == cached([0] * 5, int16) == ([3, 1, 4, 1, 5], True)

@@ -161,7 +161,7 @@ def test_blocked_prefetch_does_not_hold_up_the_exit():
         def stuck():
             yield 1
             threading.Event().wait()
-        items = iter(jsd.streams.from_generator(stuck).prefetch(2))
+        items = iter(from_generator(stuck).prefetch(2))
         print(next(items))
     """
     assert run_python(code) == "1\n"
@@ -191,3 +191,24 @@ def test_blocked_prefetch_does_not_hold_up_the_exit():
 def test_misuse_is_refused_with_its_fix(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make(from_iterable([1, 2]))
+
+
+def refilled():
+    item = {"x": np.zeros(1), "list": [0]}
+    for number in range(4):
+        item["x"][0] = item["list"][0] = number
+        yield item
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: from_generator(refilled),
+        lambda: from_iterable(refilled()).prefetch(4),
+        lambda: from_iterable(range(4)).map(lambda _, items=refilled(): next(items)),  # noqa: B008
+    ],
+)
+def test_items_in_a_buffer_that_is_filled_again_keep_their_values(make):
+    (batch,) = make().batch(4)
+    assert batch["x"].ravel().tolist() == batch["list"].ravel().tolist() == [0, 1, 2, 3]
+    assert [item["x"][0] for item in list(make())] == [0, 1, 2, 3]

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.base.fields import native
-from jax_sgmc_data.sources.columns import Member
+from jax_sgmc_data.sources.columns import Member, joint_witness
 from jax_sgmc_data.sources.hdf5 import netcdf
 from jax_sgmc_data.sources.hdf5.catalog import Entry
 from jax_sgmc_data.sources.hdf5.gaps import warnings_of_gaps
@@ -75,6 +75,9 @@ class Field(Member):
         if self._reverse:
             rows = np.moveaxis(rows.T, -1, 0)
         return np.ascontiguousarray(rows, self.spec.dtype)
+
+    def witness(self) -> Any:
+        return joint_witness(self.datasets[0].files)
 
     def close(self) -> None:
         for each in self.datasets:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_sgmc_data.base.padding import length_mask
 from jax_sgmc_data.sources.choice import exactly
-from jax_sgmc_data.sources.columns import Column, Member, Storage
+from jax_sgmc_data.sources.columns import Column, Member, Storage, joint_witness
 from jax_sgmc_data.sources.concatenated import places_of_each
 from jax_sgmc_data.sources.hdf5.scattered import Extents, SmallDatasets
 from jax_sgmc_data.sources.source import FIRST_ROWS_FROM_PYTHON
@@ -100,6 +100,9 @@ class JoinedField(Member):
     def is_cheap_to_scan(self) -> bool:
         return not self._is_slow and super().is_cheap_to_scan()
 
+    def witness(self) -> Any:
+        return joint_witness(list(dict.fromkeys(x for each in self.datasets for x in each.files)))
+
     def close(self) -> None:
         for file in {file for each in self.datasets for file in each.files}:
             file.close()
@@ -158,6 +161,9 @@ class _Mask(Column):
         self.spec = jax.ShapeDtypeStruct((size,), bool)
         self._groups, self._sizes = groups, sizes
 
+    def witness(self) -> Any:
+        return self._groups.starts
+
     def take(self, indices: np.ndarray) -> np.ndarray:
         return length_mask(self._sizes[self._groups.locate(indices)[0]], self.spec.shape[0])
 
@@ -170,6 +176,9 @@ class GroupNumbers(Column):
         self.spec = jax.ShapeDtypeStruct((), np.int32)
         self.labels = labels
         self._groups = groups
+
+    def witness(self) -> Any:
+        return self._groups.starts
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         return self._groups.locate(indices)[0].astype(np.int32)

@@ -14,6 +14,7 @@ import h5py
 import jax
 import numpy as np
 
+from jax_sgmc_data.base.grouping import ranges
 from jax_sgmc_data.base.log import log
 from jax_sgmc_data.sources.arrays import take_rows
 from jax_sgmc_data.sources.chunked import Chunked, EvenStarts
@@ -27,7 +28,6 @@ from jax_sgmc_data.sources.hdf5.geometry import (
     is_plain,
 )
 from jax_sgmc_data.sources.hdf5.handles import Origin
-from jax_sgmc_data.sources.sparse import ranges
 
 # How much h5py reads at once of a dataset that has no chunks.
 _PIECE_BYTES = 2**20

@@ -45,7 +45,9 @@ def frame_table(table: Any, fields: Any, missing: str) -> Columns:
         made.labels = layout.categories.get(field_path(path))
         return made
 
-    return Columns(jax.tree.map_with_path(column, rows), layout.fingerprint)
+    columns = Columns(jax.tree.map_with_path(column, rows), layout.fingerprint)
+    columns.known_gaps, columns.has_fills = layout.gaps, layout.has_fills
+    return columns
 
 
 def _misread(labels: Sequence[str]) -> str | None:

@@ -72,6 +72,7 @@ class Layout:
         starts: The first row of each group, and then the number of rows, without dropped ones.
         labels: Those of each leaf of text.
         categories: As for a `Table`.
+        gaps: Likewise.
         fingerprint: As for a `Table`. Dropped rows make it that of a `select` of the others.
     """
 
@@ -107,13 +108,18 @@ class Layout:
                 if catalog.counts(column.leaf).nulls.any() and catalog.groups:
                     column.fill = self._real_value(column)
 
+        self.has_fills = any(column.fill is not None for column in self._columns.values())
+
         self._dropped = catalog.null_rows(self._leaves, catalog.groups) if missing == "drop" else {}
         self.starts = catalog.starts
         self.fingerprint = fingerprints.plain(int(catalog.starts[-1]))
+        self.gaps = np.zeros(0, np.int64)
         if self._dropped:
             kept = [catalog.starts[group] + self._kept(group) for group in catalog.groups]
             self.starts = np.cumsum([0, *map(len, kept)])
-            step = fingerprints.select(np.concatenate(kept))
+            rows = np.concatenate(kept)
+            self.gaps = np.flatnonzero(np.diff(rows) > 1) + 1
+            step = fingerprints.select(rows)
             self.fingerprint = fingerprints.then(self.fingerprint, step)
         self.check_fits(self.spec)
 

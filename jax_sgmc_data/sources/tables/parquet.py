@@ -30,7 +30,7 @@ class _ParquetTable(Chunked):
         self._catalog, self._layout = catalog, layout
         self._largest_chunk = (self.chunk_rows or 0) * row_bytes(self.spec)
         self._footer_bytes = sum(file.footer_bytes for file in catalog.files)
-        self.categories = layout.categories
+        self.categories, self.has_fills = layout.categories, layout.has_fills
 
     def read(self, indices: np.ndarray) -> PyTree:
         cache = ChunkCache.current()
@@ -66,6 +66,12 @@ class _ParquetTable(Chunked):
 
     def fingerprint(self) -> str:
         return self._layout.fingerprint
+
+    def witness(self) -> Any:
+        return [file.stored.witness() for file in self._catalog.files]
+
+    def gaps(self) -> np.ndarray:
+        return self._layout.gaps
 
 
 def _mapped_rows(spec: PyTree, count: int) -> PyTree:

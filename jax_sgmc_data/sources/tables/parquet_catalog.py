@@ -85,7 +85,7 @@ class ParquetFile:
     def __init__(self, stored: StoredFile, partitions: dict[Path, Partition]) -> None:
         import pyarrow.parquet as pq
 
-        self.name, self._stored = stored.name, stored
+        self.name, self.stored = stored.name, stored
         advice = f"It is damaged, unfinished or of another format. {OTHER_READERS}"
         with self._opened(advice) as file:
             reader = pq.ParquetFile(file)
@@ -176,7 +176,7 @@ class ParquetFile:
     def _opened(self, advice: str) -> Iterator[Any]:
         import pyarrow as pa
 
-        with self._stored.opened() as file:
+        with self.stored.opened() as file:
             try:
                 yield file
             except (pa.ArrowException, OSError, ValueError) as error:

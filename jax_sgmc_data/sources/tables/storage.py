@@ -176,6 +176,9 @@ class StoredFile:
         self._local = File(path) if storage.is_local else None
         self._stamp = None if storage.is_local else storage.stamp(path)
 
+    def witness(self) -> Any:
+        return self._local.witness() if self._local else self._stamp
+
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
         """The open file. If it has changed, that is the error, whatever else went wrong."""

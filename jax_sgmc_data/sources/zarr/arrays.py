@@ -60,6 +60,9 @@ class ZarrChunks(Chunked):
     def threads_for(self, size: int) -> int:
         return max(usable_cores(), min(_MOST_THREADS, _BYTES_IN_TRANSIT // self._largest))
 
+    def witness(self) -> Any:
+        return self._stored.witness()
+
     def close(self) -> None:
         self._stored.close()
 

@@ -201,6 +201,9 @@ class Stored(abc.ABC):
     def check_some(self, count: int) -> None:
         """`check` for the first `count` files, where it is not known which ones were read."""
 
+    def witness(self) -> Any:
+        """As for a `Table`."""
+
     def close(self) -> None:
         """Closes files. They reopen on the next read."""
 
@@ -252,6 +255,9 @@ class _InFolder(Stored):
     def check_some(self, count: int) -> None:
         self._check_files(itertools.islice(self._files(self._whole), count))
 
+    def witness(self) -> Any:
+        return np.array([stamp(self._file_path(file)) for file in self._files(self._whole)])
+
     def _check_files(self, files: Iterator[tuple[int, ...]]) -> None:
         with self._document.unchanged(self.name):
             for file in files:
@@ -298,6 +304,9 @@ class _InZip(Stored):
     def check_some(self, count: int) -> None:
         with self._archive.unchanged(self.name):
             pass
+
+    def witness(self) -> Any:
+        return self._archive.witness()
 
     def close(self) -> None:
         self._archive.close()

@@ -1,7 +1,6 @@
-"""A few numbers for each column of a loader's batches, by which a run knows its data again.
+"""How a run of version 1 knows its data: by a few numbers for each column of some batches.
 
-A digest would not do, since machines may round a map differently. How the numbers are made is
-part of a run's format, which docs/formats.md describes.
+It serves until such a run has written a checkpoint with a recipe. docs/formats.md describes them.
 """
 
 import math
@@ -9,8 +8,7 @@ import math
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.fields import spec_of
-from jax_sgmc_data.inference.stored_trees import Outline, outline_of, plain
+from jax_sgmc_data.inference.stored_trees import Outline, leaves_of, plain
 from jax_sgmc_data.loaders.loader import Loader
 from jax_sgmc_data.loaders.placement import to_host
 
@@ -23,15 +21,24 @@ _MOST_COLUMNS = 4096
 _TOLERANCE = 1e-4
 
 
-def summarize(loader: Loader) -> tuple[Outline, list[Summary]]:
-    """The outline of a batch, and a summary of each field over the first batches of seed 0."""
+def other_data(loader: Loader, batch: Outline, stored: list[Summary]) -> str | None:
+    """How the loader's data differs from that of a run, in words, if it does."""
+    for field, then, now in zip(leaves_of(batch), stored, _summarize(loader), strict=True):
+        if not _agree(then, now):
+            where = f" in field {field.name!r}" if field.name else ""
+            return f"another dataset (its rows or its maps gave other values{where})"
+    return None
+
+
+def _summarize(loader: Loader) -> list[Summary]:
+    """A summary of each field over the first batches of seed 0."""
     state = loader.init_state(0)
     batches: list[list[np.ndarray]] = []
     while not batches or len(batches) < _batch_count(batches[0], loader.batch_size):
         state, (batch, _) = loader.get_batch(state, information=True, count=1)
         batches.append([to_host(field)[0] for field in jax.tree.leaves(plain(batch))])
     fields = map(np.concatenate, zip(*batches, strict=True))
-    return outline_of(spec_of(plain(batch), 1)), list(map(_summary_of, fields))
+    return list(map(_summary_of, fields))
 
 
 def _batch_count(batch: list[np.ndarray], batch_size: int) -> int:
@@ -56,7 +63,7 @@ def _summary_of(field: np.ndarray) -> Summary:
     return np.stack([*means, values[0], (~is_finite).sum(axis=0)]).tolist()
 
 
-def agree(first: Summary, second: Summary) -> bool:
+def _agree(first: Summary, second: Summary) -> bool:
     """Whether two summaries differ only by rounding, each column on its own scale."""
     if np.shape(first) != np.shape(second):
         return False
