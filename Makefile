@@ -7,7 +7,7 @@
 
 PYTHON ?= python3
 WORKERS ?= 2
-BENCHMARKS ?= everyday loops scaling orders compat shards hdf5 parquet zarr_store sparse groups runs
+BENCHMARKS ?= everyday large loops scaling orders compat shards hdf5 parquet zarr_store sparse groups runs
 VENVS := .venvs/$(shell "$(PYTHON)" -c 'import platform; print(platform.python_version())')
 
 .PHONY: help demo fashion-mnist train test test-slow test-integrations lint types format clean

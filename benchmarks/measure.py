@@ -23,7 +23,9 @@ class Case:
     units: int
 
 
-def interleave(cases: Mapping[str, Case], repeats: int) -> Times:
+def interleave(
+    cases: Mapping[str, Case], repeats: int, before: Callable[[], None] = lambda: None
+) -> Times:
     """Seconds a unit in each round. After a warm-up, a round runs each case once, in any order."""
     for case in cases.values():
         jax.block_until_ready(case.run())
@@ -32,6 +34,7 @@ def interleave(cases: Mapping[str, Case], repeats: int) -> Times:
     for _ in range(repeats):
         for name in rng.permutation(list(cases)):
             time.sleep(0.02)  # Lets the previous case's read-ahead end.
+            before()
             start = time.perf_counter()
             jax.block_until_ready(cases[name].run())
             times[name].append((time.perf_counter() - start) / cases[name].units)

@@ -23,7 +23,7 @@ import numpy as np
 from jax import lax
 
 from jax_sgmc_data.base.arguments import whole_number
-from jax_sgmc_data.base.sizes import centered, height_and_width
+from jax_sgmc_data.base.image_sizes import centered, height_and_width
 
 __all__ = [
     "center_crop",

@@ -23,6 +23,7 @@ from jax_sgmc_data.loaders.iterator import Epochs
 from jax_sgmc_data.orders.hashing import Domain
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.uniform import Sequential
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Source, Table
 from jax_sgmc_data.transforms.cache import cached
 from jax_sgmc_data.transforms.filtering import matching_rows
@@ -99,7 +100,8 @@ class Dataset:
         >>> jsd.from_arrays(np.arange(0, 60, 10)).read([5, 0, 5, 2]).tolist()
         [50, 0, 50, 20]
         """
-        return self._pipeline.evaluated("read").read(self._row_numbers(indices))
+        table = self._pipeline.evaluated("read")
+        return table.read_as(self._row_numbers(indices), table.spec, Reading.current())
 
     def moments(self) -> tuple[PyTree, PyTree]:
         """The mean and standard deviation over all rows, after the maps, in one pass.

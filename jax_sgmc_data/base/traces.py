@@ -142,9 +142,9 @@ def trace_of(closed: ClosedJaxpr, result: PyTree, arguments: PyTree) -> tuple[Tr
 
 
 @functools.lru_cache(_SHARED_PROGRAMS)
-def shared(traced: Trace) -> Callable[..., PyTree]:
+def shared(traced: Trace, donated: tuple[int, ...] = ()) -> Callable[..., PyTree]:
     """`jax.jit(traced.run)`, which is compiled once for equal traces."""
-    return jax.jit(traced.run)
+    return jax.jit(traced.run, donate_argnums=donated)
 
 
 def holds_tracer(tree: PyTree) -> bool:

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -12,12 +13,13 @@ from jax_sgmc_data.cli import text
 from jax_sgmc_data.cli.survey import Survey
 from jax_sgmc_data.cli.text import WIDTH
 from jax_sgmc_data.dataset import Dataset
-from jax_sgmc_data.loaders.budget import Budget
 from jax_sgmc_data.loaders.device import DeviceLoader
 from jax_sgmc_data.loaders.host import HostLoader, HostStore
 from jax_sgmc_data.loaders.loader import plan_and_store
+from jax_sgmc_data.loaders.sizes import WORTH_LESS_MIXING, HostSizes
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.uniform import BlockShuffle, Shuffle
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.transforms.pipeline import Pipeline
 
@@ -79,12 +81,11 @@ class Advice:
     setting: Setting
     reason: str
     remarks: list[str]
-    budget: Budget
-    block_length: int
+    sizes: HostSizes
 
 
 def advise(found: Survey, batch_size: int | None, memory_limit: int | None) -> Advice:
-    """`Shuffle`, unless it would decode the same chunks again and again."""
+    """`Shuffle`, unless even its largest pools would use little of what they decode."""
     table = found.loadable()
     overflow = _overflow(table)
     setting = Setting(
@@ -95,11 +96,12 @@ def advise(found: Survey, batch_size: int | None, memory_limit: int | None) -> A
     with jax.enable_x64(setting.x64), setting.loader(table) as loader:
         plan, store = plan_and_store(loader)
     assert isinstance(store, HostStore)
-    budget = store.budget(plan)
-    block = budget.block_length(1)
-    room = budget.divide(chains=1, length=block, devices=1).chunk_bytes
+    sizes = store.sizes(plan)
+    shares = sizes.shares(chains=1, length=sizes.block(1))
+    room = shares.chunk_bytes
+    waste = table.decoded_bytes / max(1, sizes.pool_rows(shares) * sizes.row_bytes)
     decoded = f"The chunks take {text.size(table.decoded_bytes)} when decoded"
-    limit = f"a memory limit of {text.size(budget.total)}"
+    limit = f"a memory limit of {text.size(sizes.total)}"
     long_chunks = [size for size in found.chunk_sizes if size.rows > _FEW_ROWS]
     if not found.chunk_sizes:
         reason = "Use Shuffle: any row can be read on its own."
@@ -107,20 +109,25 @@ def advise(found: Survey, batch_size: int | None, memory_limit: int | None) -> A
         reason = f"Use Shuffle. {decoded}, so under {limit} each is decoded only once."
     elif sum(size.dataset_bytes for size in long_chunks) <= room // 2:
         reason = "Use Shuffle: the chunks hold so few rows that little is decoded in vain."
+    elif waste <= WORTH_LESS_MIXING:
+        reason = (
+            f"Use Shuffle. {decoded}, so under {limit} an epoch decodes them about "
+            f"{math.ceil(waste)} times. A larger --memory_limit is faster."
+        )
     else:
         block_size = max(long_chunks, key=lambda size: size.row_bytes).rows
         order = BlockShuffle(block_size, _widest_window(found, block_size, room))
         setting = dataclasses.replace(setting, order=order)
         reason = (
-            f"Use BlockShuffle. {decoded}, more than {limit} keeps, so Shuffle would decode them "
-            "again and again. Divide the window by the number of chains. BlockShuffle mixes less, "
+            f"Use BlockShuffle. {decoded}, so under {limit} Shuffle would decode them {waste:.0f} "
+            "times an epoch. Divide the window by the number of chains. BlockShuffle mixes less, "
             "which matters if the rows are sorted; to use Shuffle, run convert or raise "
             "--memory_limit."
         )
         if _window_bytes(found, block_size, 1) > room:
             reason += " Even a window of one block is too large for this limit, so it will be slow."
     remarks = [*found.remarks(), *found.loading_notes, *overflow]
-    return Advice(setting, reason, remarks, budget, block)
+    return Advice(setting, reason, remarks, sizes)
 
 
 def _window_bytes(found: Survey, block_size: int, window: int) -> int:
@@ -146,7 +153,7 @@ def _overflow(table: Table) -> list[str]:
     try:
         table.check_fits(spec)
         if spec != table.spec:
-            table.read_as(np.array([0, len(table) - 1]), spec)
+            table.read_as(np.array([0, len(table) - 1]), spec, Reading())
     except ValueError as error:
         return [f"{str(error).partition('. Rescale')[0]}, so the code turns on 64-bit types."]
     return []

@@ -52,7 +52,7 @@ def _run(paths: list[str], values: flags.FlagValues) -> dict[str, Any]:
             "sorted. Divide its window by the number of chains."
             + (" To shuffle fully, run convert." if table.decoded_bytes else "")
         )
-    default_block = advice.block_length
+    default_block = advice.sizes.block(1)
     trials = [
         {
             "loader": setting.kind.__name__,
@@ -130,10 +130,10 @@ _RUN_BYTES, _RUNS = 2**20, 256
 
 def candidates(found: Survey, advice: Advice) -> list[Setting]:
     """Orders that mix better come first, and within an order, the defaults."""
-    setting, budget, block = advice.setting, advice.budget, advice.block_length
+    setting, sizes, block = advice.setting, advice.sizes, advice.sizes.block(1)
     lengths = [block // 8] if block >= 8 else []
     # Longer blocks may not crowd out the chunks, or the read-ahead.
-    if 4 * block * budget.batch_bytes <= budget.total // 32:
+    if 4 * block * sizes.batch_bytes <= sizes.total // 32:
         lengths.append(4 * block)
     settings = [setting, *(replace(setting, cached_batches=n) for n in lengths)]
     table, order = found.loadable(), setting.order
@@ -144,7 +144,7 @@ def candidates(found: Survey, advice: Advice) -> list[Setting]:
         if order.window >= 8:
             narrow = BlockShuffle(order.block_size, order.window // 8)
             settings.append(replace(setting, order=narrow))
-    elif len(table) * size <= budget.total:
+    elif len(table) * size <= sizes.total:
         settings.append(replace(setting, on_device=True))
     elif not table.decoded_bytes and len(table) * size > _RUN_BYTES * _RUNS:
         settings.append(replace(setting, order=BlockShuffle(max(1, _RUN_BYTES // size), _RUNS)))

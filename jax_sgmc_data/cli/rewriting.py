@@ -23,6 +23,7 @@ from jax_sgmc_data.cli.survey import Field, Survey, columns_of, count_nonzeros
 from jax_sgmc_data.sources.arrays import CACHE_LINE
 from jax_sgmc_data.sources.columns import Columns
 from jax_sgmc_data.sources.concatenated import Concatenated
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Table, sweep
 from jax_sgmc_data.sources.sparse import SparseColumn
 
@@ -187,7 +188,7 @@ def _write_sparse(
         work = own - own[0] + np.arange(len(own))
         cuts = np.searchsorted(work, np.arange(0, work[-1], _PIECE_BYTES // _INDEX_BYTES))
         for first, stop in itertools.pairwise(np.unique([*cuts, column.length]).tolist()):
-            piece = column.storage.read(np.arange(first, stop))
+            piece = column.storage.gather(np.arange(first, stop), Reading())
             column.check_places(piece.places)
             starts.write(file, rows_done + 1, entries_done + np.cumsum(piece.counts))
             places.write(file, entries_done, piece.places)

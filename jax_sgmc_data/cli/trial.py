@@ -128,7 +128,7 @@ def _measure(table: Table, setting: Setting, seconds: float) -> Iterator[dict[st
 def _batches_in_read(loader: Loader) -> int:
     plan, store = plan_and_store(loader)
     assert isinstance(store, HostStore)
-    return store.budget(plan).block_length(1)
+    return store.sizes(plan).block(1)
 
 
 def _root_cause(message: str) -> str:

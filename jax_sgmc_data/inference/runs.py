@@ -25,15 +25,8 @@ from jax_sgmc_data.base.operations import Computation
 from jax_sgmc_data.base.references import outline_of_code
 from jax_sgmc_data.base.traces import holds_tracer, is_compiling
 from jax_sgmc_data.base.warning import warn
-from jax_sgmc_data.inference.chains import (
-    NOT_TRACEABLE,
-    Advance,
-    Chains,
-    Settings,
-    checked_carry,
-    has_weak_types,
-    team_of,
-)
+from jax_sgmc_data.inference.carries import checked_carry, has_weak_types, team_of
+from jax_sgmc_data.inference.chains import NOT_TRACEABLE, Advance, Chains, Settings
 from jax_sgmc_data.inference.recipe import Recipe, carry_likeness
 from jax_sgmc_data.inference.run_folder import Checkpoint, Manifest, RunFolder
 from jax_sgmc_data.inference.runs_v1 import other_data

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import jax
 import numpy as np
 
 from jax_sgmc_data.base.failures import Failure, attempt
@@ -59,7 +60,6 @@ class Session:
 
         if self.latest.steps >= steps:
             return
-        self._chains.compile()
         shown = progress and self._writer is not None
         options = {"total": steps, "initial": self.latest.steps, "unit": "step"}
         with tqdm(**options) if shown else contextlib.nullcontext() as bar:
@@ -73,7 +73,7 @@ class Session:
             with signals_as_interrupts() as received, holding_signals():
                 self._take_rounds(steps, checkpoint_seconds, bar)
         except KeyboardInterrupt:
-            if not received:
+            if not received or len(received) > len(set(received)):  # A second one saved nothing.
                 raise
         finally:
             for number in dict.fromkeys(received):
@@ -81,14 +81,16 @@ class Session:
 
     def _take_rounds(self, steps: int, checkpoint_seconds: float, bar: Any) -> None:
         aim = min(max(checkpoint_seconds, _SHORTEST_ROUND_SECONDS), _ROUND_SECONDS)
-        length, saved_at, stopping = 1, time.monotonic(), False
+        sizes, saved_at, stopping = self._chains.sizes, time.monotonic(), False
+        shortest = length = sizes.leg if sizes.is_masked else 1
         while self.latest.steps < steps and not stopping:
             before, started = self.latest.steps, time.monotonic()
             self._take_round(min(length, steps - before))
             now = time.monotonic()
             if bar is not None:
                 bar.update(self.latest.steps - before)
-            length = max(1, int(length * aim / max(now - started, aim / _MOST_GROWTH)))
+            length = max(shortest, int(length * aim / max(now - started, aim / _MOST_GROWTH)))
+            length -= length % sizes.leg if length > sizes.leg else 0  # A short leg wastes room.
             due, stopping = now - saved_at >= checkpoint_seconds, is_signalled()
             if self._team.spans_processes:  # Their clocks differ, so all follow the first.
                 views = processes.exchange(self._team, [length, bool(due), stopping]).values()
@@ -123,7 +125,8 @@ class Session:
 
     def _save(self) -> None:
         steps, carry, _, not_finite = self.latest
-        if self._recipe is None or steps == self.saved_steps:
+        is_lost = any(x.is_deleted() for x in jax.tree.leaves(carry))  # To a step that failed.
+        if self._recipe is None or steps == self.saved_steps or is_lost:
             return
         checkpoint = Checkpoint(steps, plain_leaves(carry), not_finite, self._recipe)
         with processes.together(self._team):

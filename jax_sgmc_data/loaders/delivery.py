@@ -1,79 +1,99 @@
-"""Where a Python loop's batches go, and how they get there."""
+"""Where a Python loop's batches go, and how they are cut from blocks."""
 
-import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.fields import PyTree
-from jax_sgmc_data.loaders.placement import Placement, default_device, to_host
-from jax_sgmc_data.orders.schedule import Draw
+from jax_sgmc_data.base.fields import PyTree, each_row
+from jax_sgmc_data.loaders.device_rows import as_index
+from jax_sgmc_data.loaders.driver import drive, one_ahead
+from jax_sgmc_data.loaders.placement import Placement, to_host
+from jax_sgmc_data.loaders.plan import Plan
+from jax_sgmc_data.loaders.state import Batches
+from jax_sgmc_data.loaders.store import Store
+from jax_sgmc_data.orders.schedule import Draw, Position
 
-# Each batch of a block is compiled on its own, so a block has few.
-LONGEST_DELIVERY = 16
 _WORTH_ADOPTING = 2**18
 
 
-@dataclasses.dataclass(frozen=True)
 class Delivery:
-    """What an iterator asks of its loader.
+    """Finished batches for an iterator, which needs only the `wanted` parts of each draw.
 
     Attributes:
-        device: The device or sharding that the arrays go to; None leaves it to JAX.
-        numpy: Whether they are NumPy arrays instead.
-        wanted: Whether each part of the draw is needed.
-        x64: The setting of the caller's thread, which worker threads do not see.
-        default_device: Likewise.
+        numpy: Whether they are NumPy arrays. Without JAX maps, a host loader then runs no JAX.
     """
 
-    device: Any
-    numpy: bool
-    wanted: Draw
-    x64: bool
-    default_device: Any
-
-    @classmethod
-    def to(cls, device: Any, placement: Placement, wanted: Draw) -> "Delivery":
-        numpy = isinstance(device, str) and device == "numpy"
-        if not (numpy or device is None or isinstance(device, jax.Device)):
+    def __init__(self, store: Store, plan: Plan, device: Any, wanted: Draw) -> None:
+        self.numpy = isinstance(device, str) and device == "numpy"
+        if not (self.numpy or device is None or isinstance(device, jax.Device)):
             raise TypeError(f"device must be one of jax.devices() or 'numpy', but is {device!r}.")
-        if not placement.is_default and not numpy:
-            if device not in (None, placement.device):
-                raise ValueError("sharding and device both say where batches go. Leave one out.")
-            device = placement.device
-        x64 = jax.config.read("jax_enable_x64")
-        return cls(None if numpy else device, numpy, wanted, x64, default_device())
+        self._store, self._plan, self._wanted = store, plan, wanted
+        self._device = None if self.numpy else device
+        if self._device and not plan.placement.is_default and device != plan.placement.device:
+            raise ValueError("sharding and device both say where batches go. Leave one out.")
+        self._to = Placement(device=device) if self._device else plan.placement
+        self._compiled = functools.cache(
+            lambda length: store.compiled(cut_and_map, plan, length=length, wanted=wanted)
+        )
 
-    @classmethod
-    def of_blocks(cls, placement: Placement, batch_axis: int = 1) -> "Delivery":
-        """For whole blocks, which a loop of the library's cuts into batches."""
-        delivery = cls.to(None, placement, Draw(row=True, mask=True, weight=True))
-        if placement.mesh is None:
-            return delivery
-        return dataclasses.replace(delivery, device=placement.sharding(batch_axis))
+    def blocks(self, at: Position, lengths: Iterable[int]) -> Iterator[list[Batches]]:
+        """The batches from a NumPy position on, in lists of these `lengths`."""
+        blocks = drive(self._store, self._plan, at, lengths, self._cut)
+        if self._store.owns_rows or not (self.numpy or self._to.platform == "cpu"):
+            # The device prepares a block while the loop works through the one before.
+            blocks = itertools.chain(itertools.islice(blocks, 1), one_ahead(blocks))
+        return map(_in_numpy, blocks) if self.numpy else blocks
 
-    def to_device(self, tree: PyTree) -> PyTree:
-        """Starts to move NumPy arrays to the device, for compiled code to take. For any thread."""
-        if self.device is None and self.default_device.platform == "cpu":
-            return tree  # `jit` adopts it faster than `device_put` does.
-        with jax.enable_x64(self.x64), jax.default_device(self.default_device):
-            # Without a device the arrays are not committed, so a step may move or shard them.
-            return jax.device_put(tree, self.device)
+    def _cut(self, block: Batches | None, at: Position, length: int) -> list[Batches]:
+        plan, placement = self._plan, self._plan.placement
+        if block is not None:
+            block = Batches(block.rows, _only(self._wanted, block.draw))
+            if self.numpy and plan.maps is None and not placement.spans_processes:
+                return each_row(block)
+        plan.check_can_run()
+        if block is None or plan.maps is not None or placement.mesh:
+            batches = self._compiled(length)(self._to.send(block, 1), at)
+            return jax.device_put(batches, self._device) if self._device else batches
+        if self._wanted.row or block.draw.mask is None:
+            return _cut_in_place(self._to.send(block, 1))
+        # A mask that only serves to cut off padding stays on the host.
+        rows = _cut_in_place(self._to.send(block.rows, 1))
+        return list(map(Batches, rows, each_row(block.draw)))
 
-    def from_device(self, tree: PyTree) -> PyTree:
-        """Brings results of compiled code to where they were asked for."""
-        if self.numpy:
-            return jax.tree.map(lambda x: np.array(to_host(x)), tree)
-        return tree if self.device is None else jax.device_put(tree, self.device)
+
+def cut_and_map(
+    store: Store, plan: Plan, block: Batches | None, at: Position, *, length: int, wanted: Draw
+) -> list[Batches]:
+    """In compiled code: the finished batches of a block, which it gathers unless it is given."""
+    schedule = plan.schedule
+    if block is None and not plan.placement.mesh:  # A gather for each saves cutting up a block.
+        draws = each_row(as_index(schedule.block(at, length), schedule))
+        batches = [Batches(store.gather(plan, draw.row), draw) for draw in draws]
+    else:
+        batches = each_row(block or store.block(plan, at, length))
+    starts = schedule.starts(at, length).cursor
+    finished = [
+        Batches(plan.mapped(at._replace(cursor=start), rows), _only(wanted, draw))
+        for start, (rows, draw) in zip(starts, batches, strict=True)
+    ]
+    return plan.placement.place(finished, 0)
 
 
-def only(wanted: Draw, draw: Draw) -> Draw:
-    """`draw` with None for the parts that are not `wanted`."""
+def _only(wanted: Draw, draw: Draw) -> Draw:
     return Draw(*(part if keep else None for keep, part in zip(wanted, draw, strict=True)))
 
 
-def cut_in_place(block: PyTree) -> list[PyTree]:
+def _in_numpy(batches: list[Batches]) -> list[Batches]:
+    if all(isinstance(x, np.ndarray) for x in jax.tree.leaves(batches[0])):
+        return batches
+    return jax.tree.map(lambda x: np.array(to_host(x)), batches)
+
+
+def _cut_in_place(block: PyTree) -> list[PyTree]:
     """On a CPU, JAX adopts large batches without a copy. Small ones are faster cut in one call."""
     fields, structure = jax.tree.flatten(block)
     large = [isinstance(x, np.ndarray) and x[0].nbytes >= _WORTH_ADOPTING for x in fields]

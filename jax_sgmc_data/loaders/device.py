@@ -1,7 +1,6 @@
 """The loader whose rows live on the device, where a batch is a gather."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -9,32 +8,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_sgmc_data.base.fields import PyTree, device_spec, each_row, row_bytes
+from jax_sgmc_data.base.fields import PyTree, device_spec, row_bytes
 from jax_sgmc_data.base.forks import check_jax_can_run
 from jax_sgmc_data.base.frozen import replaced
 from jax_sgmc_data.loaders import processes
-from jax_sgmc_data.loaders.delivery import LONGEST_DELIVERY, Delivery, only
-from jax_sgmc_data.loaders.device_rows import take
+from jax_sgmc_data.loaders.device_rows import as_index, take
 from jax_sgmc_data.loaders.loader import Loader
 from jax_sgmc_data.loaders.placement import Placement
 from jax_sgmc_data.loaders.plan import Plan
 from jax_sgmc_data.loaders.programs import Programs
+from jax_sgmc_data.loaders.sizes import Sizes
 from jax_sgmc_data.loaders.state import Batches, State
-from jax_sgmc_data.loaders.store import Stats, Store, even_block, fetch_each
+from jax_sgmc_data.loaders.store import Stats, Store
 from jax_sgmc_data.loaders.upload import upload_to
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.parts import Parts
-from jax_sgmc_data.orders.schedule import Draw, Position, Schedule
+from jax_sgmc_data.orders.schedule import Position, Schedule
 from jax_sgmc_data.orders.uniform import Shuffle
-from jax_sgmc_data.orders.words import computed_once, word
+from jax_sgmc_data.orders.words import word
 from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.transforms.host_maps import as_sent
 from jax_sgmc_data.transforms.pipeline import Pipeline, in_few_shapes
-
-# A block should stay in a CPU core's own cache while the loop works through it.
-_BLOCK_BYTES = 2**18
-_LONGEST_BLOCK = 256
-_DELIVERY_BYTES = 2**22
 
 # Nothing of the user's is bound into these, so all device loaders can share them.
 _LIBRARY_PROGRAMS = Programs(most=512)
@@ -128,21 +122,15 @@ class DeviceStore(Store):
 
         return placement.each(from_own_part, (0, None), None)(self._fields, indices)
 
+    def blocks(self, plan: Plan, at: Position, length: int) -> None:
+        return None
+
+    def sizes(self, plan: Plan) -> Sizes:
+        width = plan.width // plan.placement.count
+        return Sizes(row_bytes(self.spec), width, plan.whole.most_steps, plan.placement.platform)
+
     def table(self, plan: Plan) -> Table:
         return _FromDevice(self, plan)
-
-    def longest_block(self, plan: Plan, state: State | None, steps: int, lanes: int = 1) -> int:
-        return even_block(steps, min(_LONGEST_BLOCK, self._batches_in(_BLOCK_BYTES // lanes, plan)))
-
-    def deliver(self, plan: Plan, at: Position, delivery: Delivery) -> Iterator[list[Batches]]:
-        length = min(LONGEST_DELIVERY, self._batches_in(_DELIVERY_BYTES, plan))
-        gather = fetch_each if plan.placement.mesh else DeviceStore._gather_each
-        run = self.compiled(gather, plan, length=length, wanted=delivery.wanted)
-        after, block = run(plan.placement.replicate(at))
-        while True:
-            ready = delivery.from_device(block)
-            after, block = run(after)  # JAX computes it while the loop works through `ready`.
-            yield ready
 
     def placed(self, plan: Plan) -> Self:
         processes.check_loaders(plan, self.table(replaced(plan, placement=Placement())))
@@ -155,11 +143,6 @@ class DeviceStore(Store):
     def _programs_for(self, user_function: bool) -> Programs:
         return (self._loops or Programs()) if user_function else _LIBRARY_PROGRAMS
 
-    def _batches_in(self, size: int, plan: Plan) -> int:
-        """How many batches take `size` bytes on each device."""
-        fitting = size * plan.placement.count // max(1, plan.width * row_bytes(self.spec))
-        return max(1, min(fitting, plan.whole.most_steps))
-
     def _step(self, plan: Plan, key: jax.Array, cursor: jax.Array) -> tuple[jax.Array, Batches]:
         return plan.whole.advance(cursor), self._gather(plan, plan.position(key, cursor), None)
 
@@ -168,29 +151,12 @@ class DeviceStore(Store):
 
         def gather_shard(fields: PyTree, schedule: Schedule, at: Position) -> Batches:
             schedule, at = plan.placement.own_slice(schedule, at)
-            draw = _as_index(schedule.block(at, length) if length else schedule.draw(at), schedule)
+            draw = as_index(schedule.block(at, length) if length else schedule.draw(at), schedule)
             return Batches(take(fields, schedule.stored(draw.row, at)), draw)
 
         split = 0 if plan.whole.parts > 1 else None
         gather = plan.placement.each(gather_shard, (split, split, None), 1 if length else 0)
         return gather(self._fields, plan.schedule, at)
-
-    def _gather_each(
-        self, plan: Plan, at: Position, *, length: int, wanted: Draw
-    ) -> tuple[Position, list[Batches]]:
-        """`fetch_each` with a gather for each batch, which saves cutting up a block."""
-        schedule = plan.schedule
-        draws = each_row(_as_index(schedule.block(at, length), schedule))
-        batches = [
-            Batches(
-                plan.mapped(at._replace(cursor=start), self._take(draw.row)), only(wanted, draw)
-            )
-            for start, draw in zip(schedule.starts(at, length).cursor, draws, strict=True)
-        ]
-        return schedule.after(at, length), batches
-
-    def _take(self, row: Any) -> PyTree:
-        return take(self._fields, row)
 
 
 class _FromDevice(Table):
@@ -203,8 +169,3 @@ class _FromDevice(Table):
 
     def read(self, indices: np.ndarray) -> PyTree:
         return in_few_shapes(self._gather, indices.astype(np.int32), len(indices))
-
-
-def _as_index(draw: Draw, schedule: Schedule) -> Draw:
-    """`draw` with row numbers that are fit to gather several fields by."""
-    return draw._replace(row=computed_once(draw.row, schedule.row_count).astype(jnp.int32))

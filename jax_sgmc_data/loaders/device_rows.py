@@ -15,6 +15,8 @@ from jax import lax
 
 from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.base.frozen import Frozen
+from jax_sgmc_data.orders.schedule import Draw, Schedule
+from jax_sgmc_data.orders.words import computed_once
 from jax_sgmc_data.sources.arrays import CACHE_LINE
 from jax_sgmc_data.transforms.segments import Cuts
 
@@ -134,3 +136,8 @@ class Cut(DeviceRows):
             return jax.tree.map(lambda x: x.reshape(*places.shape, *x.shape[1:]), rows)
 
         return self.cuts.take(row, elements_at)
+
+
+def as_index(draw: Draw, schedule: Schedule) -> Draw:
+    """`draw` with row numbers that are fit to gather several fields by."""
+    return draw._replace(row=computed_once(draw.row, schedule.row_count).astype(jnp.int32))

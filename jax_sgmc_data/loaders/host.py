@@ -9,7 +9,7 @@ import functools
 import math
 import operator
 import secrets
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -18,8 +18,7 @@ import numpy as np
 from jax import lax
 
 from jax_sgmc_data.base.arguments import whole_number
-from jax_sgmc_data.base.failures import Failure, attempt
-from jax_sgmc_data.base.fields import PyTree, each_row, spec_of, stacked_spec
+from jax_sgmc_data.base.fields import PyTree, spec_of, stacked_spec
 from jax_sgmc_data.base.operations import incidental
 from jax_sgmc_data.base.traces import holds_tracer
 from jax_sgmc_data.bridge import interrupts
@@ -27,31 +26,19 @@ from jax_sgmc_data.bridge.callback import call_host, call_together, look_up_on_h
 from jax_sgmc_data.bridge.meshes import local_devices_in_use, manual_axes, vary_like, varying_axes
 from jax_sgmc_data.bridge.refill import any_lane, refilled, take_batch
 from jax_sgmc_data.loaders import processes
-from jax_sgmc_data.loaders.budget import READ_BYTES, Budget
-from jax_sgmc_data.loaders.delivery import LONGEST_DELIVERY, Delivery, cut_in_place, only
 from jax_sgmc_data.loaders.loader import Loader
-from jax_sgmc_data.loaders.placement import to_host
 from jax_sgmc_data.loaders.plan import Plan
 from jax_sgmc_data.loaders.programs import Programs
 from jax_sgmc_data.loaders.reader import Reader, Request
+from jax_sgmc_data.loaders.sizes import HostSizes
 from jax_sgmc_data.loaders.state import TAG_WORDS, Batches, Cache, PackedBatches, State, Tag
-from jax_sgmc_data.loaders.store import Stats, Store, even_block, fetch_each, map_each
+from jax_sgmc_data.loaders.store import Stats, Store
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.schedule import Position
 from jax_sgmc_data.orders.uniform import Shuffle
 from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.transforms.host_maps import as_sent
 from jax_sgmc_data.transforms.pipeline import Pipeline
-
-# A row's number, mask and weight, and its share of the order's temporary arrays.
-_BOOKKEEPING_BYTES = 24
-# On a CPU a callback is cheap, and a jitted step copies its state on every call. So there a state
-# holds only what pays for one callback, and a loop's blocks stay in the CPU's caches. Fewer
-# batches than the least save less than their copy costs, and more than enough gain little.
-_CPU_STATE_BYTES, _CPU_SMALL_STATE_BYTES = 2**18, 2**16
-_LEAST_BATCHES, _ENOUGH_BATCHES = 4, 32
-_CPU_LOOP_BYTES = 2**21
-_DELIVERY_BYTES = 2**24
 
 
 class HostLoader(Loader):
@@ -100,15 +87,18 @@ class HostLoader(Loader):
         if memory_limit is not None:
             memory_limit = whole_number("memory_limit", memory_limit, 1, 2**63)
         workers = whole_number("num_workers", num_workers, 0)
-        budget = Budget(
-            row_bytes=table.widest_row() + _BOOKKEEPING_BYTES,
+        sizes = HostSizes(
+            row_bytes=table.widest_row(),
             width=plan.width,
+            most_steps=plan.whole.most_steps,
+            platform=plan.placement.platform,
             cached_batches=cached_batches,
             prefetch=whole_number("prefetch", prefetch, 0) if workers else 0,
             memory_limit=memory_limit,
             decodes=table.decoded_bytes > 0,
+            first_rows=table.first_rows,
         )
-        super().__init__(plan, HostStore(plan, Reader(table, budget, workers)), order, table)
+        super().__init__(plan, HostStore(plan, Reader(table, sizes, workers)), order, table)
 
 
 class HostStore(Store):
@@ -119,7 +109,7 @@ class HostStore(Store):
         self._handed_out = _HandedOut()
         self._programs = Programs()
         with processes.together(plan.placement):
-            self._block_length(plan, chains=1)  # Refuses a memory limit that is too small.
+            self.sizes(plan).block(chains=1)  # Refuses a memory limit that is too small.
             reader.table.check_fits(reader.spec)
         self._check_processes_agree(plan)
         # Random, so that a state from another run cannot pass for one of this loader's.
@@ -132,16 +122,21 @@ class HostStore(Store):
     def spec(self) -> PyTree:  # type: ignore[override]
         return self.reader.spec
 
-    def budget(self, plan: Plan) -> Budget:
-        """The budget for the slots that this process reads."""
+    def sizes(self, plan: Plan) -> HostSizes:
         placement = plan.placement
-        return self.reader.budget.of_width(plan.width // placement.count * placement.most_shards)
+        return self.reader.sizes.but(
+            width=plan.width // placement.count * placement.most_shards,
+            most_steps=plan.whole.most_steps,
+            platform=placement.platform,
+            waits_for_others=bool(placement.mesh or plan.peers),
+            devices=local_devices_in_use(),
+        )
 
     def empty_cache(self, plan: Plan, chains: tuple[int, ...]) -> Cache | None:
-        length = self._state_length(plan, math.prod(chains))
+        length = self.sizes(plan).state(math.prod(chains))
         if length == 1:
             return None  # Each step fetches its own batch.
-        spec = self._block_spec(plan, *chains, length, plan.width)
+        spec = self._packed_spec(plan, *chains, length, plan.width)
         block = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), spec)
         tag = jnp.zeros((*chains, TAG_WORDS), jnp.uint32)
         return Cache(plan.placement.place(tag), plan.placement.place(block, len(chains) + 1))
@@ -151,7 +146,7 @@ class HostStore(Store):
         traced = holds_tracer((key, cursor, plan.first_slot, state.cache and state.cache.tag))
         left = 0 if traced else self._handed_out.batches_left(plan, state)
         cache = state.cache if left else self._usable(plan, state.cache)
-        if cache is None and not traced and self._state_length(plan, 1) > 1:
+        if cache is None and not traced and self.sizes(plan).state(1) > 1:
             cache = self.compiled(HostStore.empty_cache, plan, chains=())()
         if cache is None:  # The state keeps its type, as a loop's carry must.
             cursor, batch = self.compiled(HostStore._take_uncached, plan)(key, cursor)
@@ -176,9 +171,6 @@ class HostStore(Store):
 
         return plan.placement.automatic(fetch_all)(at)
 
-    def check_block(self, plan: Plan, count: int) -> None:
-        self.budget(plan).check(local_devices_in_use(), count, remedy="a smaller count")
-
     def gather(self, plan: Plan, indices: jax.Array) -> PyTree:
         def look_up(indices: jax.Array) -> PyTree:
             peers = manual_axes() if plan.placement.mesh else plan.peers
@@ -186,66 +178,17 @@ class HostStore(Store):
 
         return plan.placement.each(look_up, (None,), None)(indices)
 
+    def blocks(self, plan: Plan, at: Position, length: int) -> Batches:
+        if plan.placement.spans_processes:  # In compiled code, they fail together.
+            return interrupts.wait_for(self.compiled(_block_of_each, plan, length=length)(at))
+        chains = at.pack()
+        arrays = self.reader.steps(plan.schedule, length, np.atleast_2d(chains))
+        *fields, words = arrays if chains.ndim > 1 else (x[:, 0] for x in arrays)
+        rows = jax.tree.unflatten(jax.tree.structure(self.spec), fields)
+        return PackedBatches(rows, words).unpack()
+
     def table(self, plan: Plan) -> Table:
         return as_sent(self.reader.table, self.spec)
-
-    def longest_block(self, plan: Plan, state: State | None, steps: int, lanes: int = 1) -> int:
-        budget = self.budget(plan)
-        if state and budget.memory_limit and not budget.cached_batches:
-            # A `jit` can hide a `vmap`, so only the state's block is sure to suit all the chains.
-            cache = self._usable(plan, state.cache)
-            return even_block(steps, cache.length if cache else 1)
-        if budget.cached_batches or not _has_cheap_callbacks(plan):
-            return self._dividing(steps, self._block_length(plan, 1, READ_BYTES // lanes))
-        length = self._block_length(plan, 1, _CPU_LOOP_BYTES // lanes)
-        return even_block(steps, length) if length >= _LEAST_BATCHES else 1
-
-    def send(self, plan: Plan, at: Position, steps: int) -> Generator[Batches, None, None] | None:
-        # Processes must fail together, which only compiled code can arrange at little cost.
-        if plan.placement.spans_processes or not steps:
-            return None
-        return self._send(plan, jax.tree.map(to_host, at), steps)
-
-    def feed(self, plan: Plan, at: Position, count: int) -> Iterator[Batches]:
-        chains = len(at.key)
-        longest = self._block_length(plan, chains, _DELIVERY_BYTES // chains, is_all=True)
-        length = max(1, longest // count) * count
-        self.budget(plan).check(chains, length, remedy="a smaller count")
-        finish = Delivery.of_blocks(plan.placement, batch_axis=2).to_device
-        try:
-            while True:
-                if plan.placement.spans_processes:  # In compiled code, they fail together.
-                    fetch = self.compiled(HostStore._blocks, plan, length=length)
-                    yield interrupts.wait_for(fetch(at))
-                else:
-                    yield self.reader.read_and_finish(plan.schedule, length, at, finish)
-                at = plan.schedule.after(at, length)
-        finally:
-            self.reader.forget(finish)
-
-    def deliver(self, plan: Plan, at: Position, delivery: Delivery) -> Iterator[list[Batches]]:
-        schedule = plan.schedule
-        length = min(self._first_length(plan, 1, _DELIVERY_BYTES), LONGEST_DELIVERY)
-        while plan.placement.mesh:  # Through compiled code, where the devices fail together.
-            fetched = self.compiled(fetch_each, plan, length=length, wanted=delivery.wanted)(at)
-            yield delivery.from_device(jax.block_until_ready(fetched)[1])
-            at = schedule.after(at, length)
-        at = jax.device_get(at)
-        if not delivery.numpy:
-            plan.check_can_run()
-        finish = functools.partial(_place, delivery, plan.maps is not None)
-        read = functools.partial(self.reader.read_and_finish, schedule, finish=finish)
-        try:
-            while True:
-                block = attempt(read, length, at)
-                if not isinstance(block, Failure):
-                    yield self._cut(plan, at, delivery, block)
-                else:  # The batches before the faulty one are still good.
-                    for start in (schedule.after(at, steps) for steps in range(length)):
-                        yield self._cut(plan, start, delivery, read(1, start))
-                at = schedule.after(at, length)
-        finally:
-            self.reader.forget(finish)
 
     def placed(self, plan: Plan) -> Self:
         self._check_processes_agree(plan)
@@ -268,55 +211,11 @@ class HostStore(Store):
         return self._programs
 
     def _check_processes_agree(self, plan: Plan) -> None:
-        sizes = {
-            "memory_limit": self.budget(plan).total,
-            "block length": self._block_length(plan, 1),
-        }
-        processes.check_loaders(plan, self.table(plan), **sizes)
+        sizes = self.sizes(plan)
+        facts = {"memory_limit": sizes.total, "block length": sizes.block(1)}
+        processes.check_loaders(plan, self.table(plan), **facts)
 
-    def _block_length(
-        self, plan: Plan, chains: int, wanted_bytes: int = READ_BYTES, is_all: bool = False
-    ) -> int:
-        chains *= local_devices_in_use()
-        length = self.budget(plan).block_length(chains, wanted_bytes, is_all)
-        return min(length, plan.whole.most_steps)
-
-    def _first_length(self, plan: Plan, chains: int, wanted_bytes: int) -> int:
-        """The length of a block that the user may be waiting for: short, if rows are slow."""
-        length = self._block_length(plan, chains, wanted_bytes)
-        rows = self.reader.table.first_rows
-        if rows is None or self.reader.budget.cached_batches:
-            return length
-        return max(1, min(length, rows // plan.width))
-
-    def _state_length(self, plan: Plan, chains: int) -> int:
-        if not _has_cheap_callbacks(plan) or self.reader.budget.cached_batches:
-            return self._first_length(plan, chains, READ_BYTES)
-        longest = self._first_length(plan, chains, _CPU_STATE_BYTES)
-        if longest < _LEAST_BATCHES:
-            return 1
-        small = self._first_length(plan, chains, _CPU_SMALL_STATE_BYTES)
-        return max(small, min(longest, _ENOUGH_BATCHES))
-
-    def _dividing(self, steps: int, longest: int) -> int:
-        """The length of the blocks of a loop of `steps`."""
-        exact = self.reader.budget.cached_batches
-        return max(1, min(steps, longest)) if exact else even_block(steps, longest)
-
-    def _send(self, plan: Plan, at: Position, steps: int) -> Generator[Batches, None, None]:
-        schedule = plan.schedule
-        length = self._dividing(steps, self._block_length(plan, 1, _DELIVERY_BYTES, is_all=True))
-        finish = _Send(Delivery.of_blocks(plan.placement))
-        while steps:
-            length = min(length, steps)
-            yield self.reader.read_and_finish(schedule, length, at, finish)
-            at = schedule.after(at, length)
-            steps -= length
-
-    def _blocks(self, plan: Plan, at: Position, *, length: int) -> Batches:
-        return jax.vmap(lambda at: self.block(plan, at, length))(at)
-
-    def _block_spec(self, plan: Plan, *leading: int) -> PackedBatches:
+    def _packed_spec(self, plan: Plan, *leading: int) -> PackedBatches:
         """Stored rows and their draw, with the `leading` axes before those of a row."""
         count = PackedBatches.word_count(plan.whole.weight_dtype)
         words = jax.ShapeDtypeStruct((count,), np.uint32)
@@ -328,7 +227,7 @@ class HostStore(Store):
             return None
         if not {*varying_axes(plan.first_slot)} <= {*varying_axes(cache.tag)}:
             return None  # All devices share this cache, but each shard needs its own.
-        fits = spec_of(cache.block) == self._block_spec(plan, cache.length, plan.width)
+        fits = spec_of(cache.block) == self._packed_spec(plan, cache.length, plan.width)
         return cache if fits else None
 
     @property
@@ -375,14 +274,13 @@ class HostStore(Store):
 
     def _chain_check(self, plan: Plan, length: int) -> Callable[[int], None]:
         """What refuses a `vmap` over more chains than the memory limit has blocks for."""
-        budget, devices = self.budget(plan), local_devices_in_use()
-        return lambda chains: budget.check(chains * devices, length)
+        return functools.partial(self.sizes(plan).check, length=length)
 
     def _fetch(self, plan: Plan, at: Position, length: int, needed: jax.Array) -> PackedBatches:
         """The `length` batches from `at` on. Under `vmap`, only for the chains that need them."""
         placement = plan.placement
         schedule = plan.whole.narrowed(plan.width // placement.count)
-        spec = self._block_spec(plan, length, schedule.width)
+        spec = self._packed_spec(plan, length, schedule.width)
         if placement.mesh is None:
             devices = local_devices_in_use()
             read = functools.partial(self.reader.blocks, schedule, length, devices=devices)
@@ -398,16 +296,10 @@ class HostStore(Store):
 
         return placement.each(fetch_shard, (None, None), 1)(at, needed)
 
-    def _cut(self, plan: Plan, at: Position, delivery: Delivery, block: Batches) -> list[Batches]:
-        """Cuts a block into batches and maps them, under the settings of the loop's own thread."""
-        if plan.maps is not None:
-            batches = self.compiled(map_each, plan)(at, block)
-            return delivery.from_device(batches) if delivery.numpy else batches
-        if delivery.numpy:
-            return each_row(block)
-        if delivery.wanted.row or block.draw.mask is None:
-            return cut_in_place(block)
-        return list(map(Batches, cut_in_place(block.rows), each_row(block.draw)))
+
+def _block_of_each(store: Store, plan: Plan, at: Position, *, length: int) -> Batches:
+    block = functools.partial(store.block, plan, length=length)
+    return jax.vmap(block, out_axes=1)(at) if at.key.ndim > 1 else block(at)
 
 
 class _HandedOut:
@@ -437,34 +329,3 @@ class _HandedOut:
     @staticmethod
     def _parts(plan: Plan, state: State) -> tuple[Any, ...]:
         return plan, state.key, state.cursor, state.cache and state.cache.tag
-
-
-def _has_cheap_callbacks(plan: Plan) -> bool:
-    """Whether a callback neither stops an accelerator nor waits for other devices."""
-    placement = plan.placement
-    return placement.platform == "cpu" and placement.mesh is None and not plan.peers
-
-
-@dataclasses.dataclass(frozen=True)
-class _Send:
-    """Starts to move the block of the only chain to the device.
-
-    It compares by value, so that a loop finds what the one before it read ahead.
-    """
-
-    delivery: Delivery
-
-    def __call__(self, blocks: Batches) -> Batches:
-        return self.delivery.to_device(jax.tree.map(operator.itemgetter(0), blocks))
-
-
-def _place(delivery: Delivery, has_maps: bool, blocks: Batches) -> Batches:
-    """On a reading thread: starts to move the block of the only chain to where it is needed."""
-    blocks = Batches(blocks.rows, only(delivery.wanted, blocks.draw))
-    block = jax.tree.map(operator.itemgetter(0), blocks)
-    if delivery.numpy and not has_maps:
-        return block
-    if delivery.wanted.row:
-        return delivery.to_device(block)
-    # A mask that only serves to cut off padding stays on the host.
-    return block._replace(rows=delivery.to_device(block.rows))

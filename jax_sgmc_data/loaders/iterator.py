@@ -1,14 +1,16 @@
 """Batches for Python loops."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
 import numpy as np
 
+from jax_sgmc_data.base.failures import Failure, attempt
 from jax_sgmc_data.base.fields import PyTree
-from jax_sgmc_data.loaders.delivery import LONGEST_DELIVERY, Delivery
+from jax_sgmc_data.loaders.delivery import Delivery
 from jax_sgmc_data.loaders.placement import to_host
 from jax_sgmc_data.loaders.plan import Plan
 from jax_sgmc_data.loaders.state import Batches, State
@@ -37,7 +39,8 @@ class Epochs:
         self._progress = progress
         self._pads = plan.may_pad(state)
         wanted = Draw(row=information, mask=information or self._pads, weight=information)
-        self._delivery = Delivery.to(device, plan.placement, wanted)
+        self._delivery = Delivery(store, plan, device, wanted)
+        self._length = store.sizes(plan).iterator()
         self._key, self._cursor = np.asarray(state.key), np.asarray(state.cursor)
         self._blocks: Iterator[list[Batches]] | None = None
         # What is left of a block, last batch first. `_taken` counts the batches from `_cursor`.
@@ -99,15 +102,22 @@ class Epochs:
 
     def _next(self) -> Batches:
         if not self._waiting:
-            if self._blocks is None or self._taken > self._schedule.most_steps - LONGEST_DELIVERY:
+            if self._blocks is None or self._taken > self._schedule.most_steps - self._length:
                 self._cursor, self._taken = self._here(), 0
-            if self._blocks is None:
-                at = self._plan.position(self._key, self._cursor)
-                self._blocks = self._store.deliver(self._plan, at, self._delivery)
-            self._waiting = next(self._blocks)[::-1]
+            self._blocks = self._blocks or self._read_on(singly=0)
+            block = attempt(next, self._blocks)
+            if isinstance(block, Failure):  # The batches before the faulty one are still good.
+                self._blocks = self._read_on(singly=self._length)
+                block = next(self._blocks)
+            self._waiting = block[::-1]
         self._taken += 1
         self._handed_out += 1
         return self._waiting.pop()
+
+    def _read_on(self, singly: int) -> Iterator[list[Batches]]:
+        at = jax.tree.map(to_host, self._plan.position(self._key, self._here()))
+        lengths = itertools.chain([1] * singly, itertools.repeat(self._length))
+        return self._delivery.blocks(at, lengths)
 
     def _stop_reading(self) -> None:
         self._blocks = None

@@ -15,7 +15,7 @@ from jax_sgmc_data.base.fields import PyTree, stacked_spec
 from jax_sgmc_data.base.frozen import Frozen, replaced
 from jax_sgmc_data.base.traces import holds_tracer
 from jax_sgmc_data.bridge.meshes import vary_like
-from jax_sgmc_data.loaders import checkpoint, driven, loops, processes
+from jax_sgmc_data.loaders import checkpoint, loops, processes, scans
 from jax_sgmc_data.loaders.iterator import Epochs
 from jax_sgmc_data.loaders.origin import Origin
 from jax_sgmc_data.loaders.placement import Placement, to_host
@@ -222,7 +222,7 @@ class Loader(Frozen):
         (45, [3, 3, 3, 1])
         """
         _check_state(state, "scan")
-        return driven.scan(
+        return scans.scan(
             self._store,
             self._plan,
             step,
@@ -245,7 +245,7 @@ class Loader(Frozen):
         >>> jsd.DeviceLoader(np.arange(5), batch_size=2).map_all(jnp.multiply, 10).tolist()
         [0, 10, 20, 30, 40]
         """
-        return driven.map_all(self._store, self._plan, fn, loops.RowArguments.of(key, args))
+        return scans.map_all(self._store, self._plan, fn, loops.RowArguments.of(key, args))
 
     def sum_all(self, fn: Callable[..., Any], *args: PyTree, key: Any = None) -> PyTree:
         """The compensated sum of `fn(row, *args)` over every row. Jittable and differentiable.
@@ -256,7 +256,7 @@ class Loader(Frozen):
         >>> float(jax.grad(lambda t: loader.sum_all(jnp.multiply, t))(1.0))
         10.0
         """
-        return driven.sum_all(self._store, self._plan, fn, loops.RowArguments.of(key, args))
+        return scans.sum_all(self._store, self._plan, fn, loops.RowArguments.of(key, args))
 
     def iterate(
         self,
@@ -415,7 +415,7 @@ def _several(
     store: Store, plan: Plan, key: Word, cursor: Word, *, count: int
 ) -> tuple[Word, tuple[PyTree, MiniBatchInformation]]:
     at = plan.position(key, cursor)
-    store.check_block(plan, count)
+    store.sizes(plan).check(1, count, remedy="a smaller count")
 
     def finish(cursor: Word, batch: Batches) -> tuple[PyTree, MiniBatchInformation]:
         return _mapped(store, plan, key, cursor, batch.rows), plan.information(batch.draw)

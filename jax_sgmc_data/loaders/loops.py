@@ -1,6 +1,7 @@
 """The compiled loops, which fetch a block at a time: `scan`, and the full passes.
 
-Each comes whole, and also as the part that handles one block, for `driven.py` to call.
+Each comes whole, and also as the part that handles one block, for `scans.py` to drive. That
+part returns its carry, and then the cursor after the block with its outputs.
 """
 
 import dataclasses
@@ -18,8 +19,9 @@ from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.bridge.meshes import output_types, zeros_of
 from jax_sgmc_data.bridge.progress import TICKS, Progress
 from jax_sgmc_data.loaders.plan import Plan
+from jax_sgmc_data.loaders.sizes import even_block
 from jax_sgmc_data.loaders.state import Batches, State
-from jax_sgmc_data.loaders.store import Store, even_block
+from jax_sgmc_data.loaders.store import Store
 from jax_sgmc_data.orders.schedule import Position
 
 Step = Callable[..., tuple[Any, Any]]
@@ -95,7 +97,7 @@ def scan(
     lanes: int,
 ) -> tuple[State, PyTree, PyTree]:
     """The body of `Loader.scan`, for each of `lanes` chains."""
-    block = store.longest_block(plan, state, steps, lanes)
+    block = store.sizes(plan).compiled_loop(steps, lanes, state.cache.length if state.cache else 1)
     if progress and block > steps // TICKS:
         block = even_block(steps, min(block, steps // (TICKS // 4)))
     bar = Progress(steps, alone=not plan.placement.mesh and jax.sharding.get_abstract_mesh().empty)
@@ -119,21 +121,22 @@ def scan_block(
     store: Store,
     plan: Plan,
     step: Step,
-    loop: tuple[State, PyTree],
+    carry: PyTree,
     block: Batches,
+    cursor: jax.Array,
     done: jax.Array,
-    xs: PyTree,
+    fixed: tuple[jax.Array, PyTree],
     *,
     thin: int,
-) -> tuple[tuple[State, PyTree], PyTree]:
+) -> tuple[PyTree, Any]:
     """`scan` over one block, after `done` steps. Its outputs begin with number `done // thin`."""
-    state, carry = loop
+    key, xs = fixed
     length = len(block.draw.row)
     xs = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, done, length), xs)
-    steps = _Steps(plan, step, state, lambda *_: block, length, length)
+    steps = _Steps(plan, step, State(key, cursor), lambda *_: block, length, length)
     most_outputs = (length + thin - 2) // thin + 1
     cursor, carry, outputs = steps.run(carry, xs, thin, done % thin, most_outputs)
-    return (dataclasses.replace(state, cursor=cursor), carry), outputs
+    return carry, (plan.placement.place(cursor), outputs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -222,10 +225,18 @@ def map_all(store: Store, plan: Plan, fn: Callable[..., Any], args: RowArguments
 
 
 def map_block(
-    store: Store, plan: Plan, fn: Callable[..., Any], _: None, block: Batches, done: Any, args: Any
-) -> tuple[None, PyTree]:
+    store: Store,
+    plan: Plan,
+    fn: Callable[..., Any],
+    _: None,
+    block: Batches,
+    cursor: jax.Array,
+    done: Any,
+    args: Any,
+) -> tuple[None, Any]:
     """What `in_row_order` needs of one block."""
-    return None, _Pass(store, plan, fn, args, block).results()
+    after = plan.in_row_order().whole.advance(cursor, len(block.draw.row))
+    return None, (after, _Pass(store, plan, fn, args, block).results())
 
 
 def in_row_order(store: Store, plan: Plan, found: tuple[PyTree, jax.Array | None]) -> PyTree:
@@ -245,9 +256,11 @@ def sum_all(store: Store, plan: Plan, fn: Callable[..., Any], args: RowArguments
     return total(store, plan, rows.added_to(rows.zeros()))
 
 
-def zero_sums(store: Store, plan: Plan, fn: Callable[..., Any], block: Batches, args: Any) -> Any:
-    """The running sums before the first block, and its mask, which ties them to its devices."""
-    return _Pass(store, plan, fn, args, block).zeros(), block.draw.mask
+def zero_sums(store: Store, plan: Plan, fn: Callable[..., Any], args: RowArguments) -> Any:
+    """The running sums before the first block."""
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), store.block_spec(plan, 1))
+    zeros = _Pass(store, plan, fn, args, plan.placement.place(blank, 1)).zeros()
+    return plan.placement.place(zeros, 0)
 
 
 def sum_block(
@@ -256,11 +269,13 @@ def sum_block(
     fn: Callable[..., Any],
     sums: Any,
     block: Batches,
+    cursor: jax.Array,
     done: Any,
     args: Any,
-) -> tuple[PyTree, None]:
+) -> tuple[PyTree, Any]:
     """The running sums after one more block."""
-    return _Pass(store, plan, fn, args, block).added_to(sums), None
+    after = plan.in_row_order().whole.advance(cursor, len(block.draw.row))
+    return _Pass(store, plan, fn, args, block).added_to(sums), (after, None)
 
 
 def total(store: Store, plan: Plan, sums: tuple[PyTree, PyTree]) -> PyTree:
@@ -336,7 +351,7 @@ class _Pass:
             self._plan.whole.advance,
             self._start.cursor,
             steps,
-            self._store.longest_block(self._plan, None, steps),
+            self._store.sizes(self._plan).compiled_loop(steps),
             jax.checkpoint(lambda carry, batch, _: body(carry, batch), prevent_cse=False),
             carry,
             None,

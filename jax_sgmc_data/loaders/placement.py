@@ -173,6 +173,13 @@ class Placement:
             return jax.device_put(tree, device_sharding(self.device))
         return self.each(lambda tree: tree, [axis], axis)(tree) if self.mesh else tree
 
+    def send(self, tree: PyTree, axis: Axis) -> PyTree:
+        """Starts to move NumPy arrays to the device or devices, for compiled code to take."""
+        if self.is_default and self.platform == "cpu":
+            return tree  # `jit` adopts them faster than `device_put` does.
+        # Without a device the arrays are not committed, so a step may move or shard them.
+        return jax.device_put(tree, self.sharding(axis) if self.mesh else self.device)
+
     def replicate(self, tree: PyTree) -> PyTree:
         """Gives each device a copy of arrays that every process has, without communication."""
         if self.mesh is None:

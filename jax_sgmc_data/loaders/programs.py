@@ -86,24 +86,26 @@ class _Loop:
             return loop(*jax.tree.unflatten(structure, leaves), reference(), *arguments, **options)
 
         program.__name__ = loop.__name__
-        self._jitted = jax.jit(program)
+        self._jitted, self._donating = jax.jit(program), jax.jit(program, donate_argnums=1)
         self._programs: dict[Any, Prepared] = {}
 
     def run(self, *arguments: Any) -> Any:
         prepared = self.prepare(*arguments)
         return (prepared.run if prepared else self._jitted)(*arguments)
 
-    def prepare(self, *arguments: Any) -> Prepared | None:
+    def prepare(self, *arguments: Any, donate: bool = False) -> Prepared | None:
         if holds_tracer(arguments) or is_compiling():
             return None
         traced = self._jitted.trace(*arguments)  # JAX remembers it for arguments like these.
         if len(traced.jaxpr.in_avals) > len(jax.tree.leaves(arguments)):
             return None  # The function closes over a tracer.
-        if traced.jaxpr not in self._programs:
+        if (key := (traced.jaxpr, donate)) not in self._programs:
             same, constants = trace_of(traced.jaxpr, traced.out_info, arguments)
-            run = self._jitted if same.calls_python else functools.partial(shared(same), constants)
-            self._programs[traced.jaxpr] = Prepared(run, traced.out_info)
-        return self._programs[traced.jaxpr]
+            run: Callable[..., Any] = self._donating if donate else self._jitted
+            if not same.calls_python:
+                run = functools.partial(shared(same, (2,) if donate else ()), constants)
+            self._programs[key] = Prepared(run, traced.out_info)
+        return self._programs[key]
 
 
 class BoundLoop:
@@ -117,7 +119,10 @@ class BoundLoop:
     def __call__(self, *arguments: Any) -> Any:
         return self._loop.run(self._leaves, *arguments)
 
-    def prepare(self, *arguments: Any) -> Prepared | None:
-        """The loop for arguments like these, or None if a transformation is tracing this call."""
-        prepared = self._loop.prepare(self._leaves, *arguments)
+    def prepare(self, *arguments: Any, donate: bool = False) -> Prepared | None:
+        """The loop for arguments like these, or None if a transformation is tracing this call.
+
+        With `donate`, it uses up the first argument.
+        """
+        prepared = self._loop.prepare(self._leaves, *arguments, donate=donate)
         return prepared and prepared._replace(run=functools.partial(prepared.run, self._leaves))

@@ -1,249 +1,212 @@
-"""Reads the blocks that a loop will ask for next, several at a time and on other threads.
+"""Reads the batches that one loop will ask for next, many at a time and on other threads.
 
-A loop asks for small blocks, but the order, the gather and Python cost less a row when many rows
-are read at once. So one read covers many blocks. The first covers only one, which lets a slow
-source give its first batch at once, and each later read is twice as long, up to a limit.
+The order says which rows come, for all chains and far ahead. `Pace` says how many to fetch at once,
+`pools.py` fetches them, and the loop cuts its blocks from the result.
 """
 
 import collections
-import dataclasses
 import functools
-import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from jax_sgmc_data.base.failures import Failure, attempt
-from jax_sgmc_data.orders.schedule import POSITION_WORDS, Draw, Position, Schedule
-from jax_sgmc_data.workers.threads import Threads, fulfil
+from jax_sgmc_data.loaders.pools import Pool
+from jax_sgmc_data.loaders.sizes import Read
+from jax_sgmc_data.loaders.state import PackedBatches
+from jax_sgmc_data.orders.schedule import Position, Schedule
 
-# A read that takes this long gets no longer, unless the last doubling made each row cheaper.
-_SLOW_SECONDS = 0.1
 _READS_DRAWN_TOGETHER = 32
-# A loop starves if reading takes this many times as long as its own work, over some 30 reads.
-_STARVING_RATIO, _DECAY = 2, 0.97
+
+_Work = Callable[[], Pool | Failure]
 
 
-class Pace(NamedTuple):
-    """How far a `ReadAhead` may go.
-
-    Attributes:
-        reads_ahead: The reads that are under way or done, beside the one in use.
-        most_blocks: The blocks in one read.
-        most_drawn: The blocks whose row numbers are worked out together.
-        decodes: Whether reads decode chunks. Longer reads then pay off, however slow they are.
-    """
-
-    reads_ahead: int
-    most_blocks: int
-    most_drawn: int
-    decodes: bool
-
-
-class _Draws:
-    """The row numbers of `count` blocks.
-
-    An order is a few hundred NumPy calls, whose fixed cost is most of the time for a short read.
-    They run on the loop's own thread: on another, each call would have to win the GIL back.
+class Drawn(NamedTuple):
+    """What the order gives for some steps.
 
     Attributes:
-        starts: The packed position of each chain before each block, and after the last.
+        starts: The packed position of each chain before each step, and after the last.
+        words: The packed row, mask and weight of each slot, as `[step, chain, slot, word]`.
     """
 
-    def __init__(self, schedule: Schedule, length: int, chains: np.ndarray, count: int) -> None:
-        at = Position.unpack(np.broadcast_to(chains, (count + 1, *chains.shape)))
-        steps = np.arange(0, (count + 1) * length, length, dtype=np.uint32)
-        self.starts = schedule.after(at, steps[:, None, None]).pack()
-        self.starts[0] = chains
-        self.count = count
-        self._draw = functools.partial(schedule.block, steps=length)
-        self._all = attempt(self._of, slice(0, count))
+    starts: np.ndarray
+    words: np.ndarray
 
-    def of(self, blocks: slice) -> tuple[Position, Draw]:
-        """Where some blocks start, and their rows. Both begin with the axes `[block, chain]`."""
-        at = Position.unpack(self.starts[blocks])
-        if isinstance(self._all, Failure):  # A user's order may be at fault only in other blocks.
-            return at, self._of(blocks)
-        return at, Draw(*(x[blocks] for x in self._all))
+    @classmethod
+    def of(cls, schedule: Schedule, chains: np.ndarray, steps: int, at_once: int) -> "Drawn":
+        """The `steps` from the packed positions of `chains` on, `at_once` slots at a time."""
+        at = Position.unpack(np.broadcast_to(chains, (steps + 1, *chains.shape)))
+        starts = schedule.after(at, np.arange(steps + 1, dtype=np.uint32)[:, None, None]).pack()
+        starts[0] = chains
+        count = PackedBatches.word_count(schedule.weight_dtype)
+        words = np.empty((steps, len(chains), schedule.width, count), np.uint32)
+        length = max(1, at_once // (len(chains) * schedule.width))
+        for first in range(0, steps, length):
+            some = slice(first, min(first + length, steps))
+            # With the chains first, each one's slots lie together, which some orders gain by.
+            at = Position.unpack(starts[some].swapaxes(0, 1))
+            PackedBatches.pack_into(words[some].swapaxes(0, 1), schedule.draw(at))
+        return cls(starts, words)
 
-    def _of(self, blocks: slice) -> Draw:
-        starts = self.starts[blocks]
-        flat = self._draw(Position.unpack(starts.reshape(-1, POSITION_WORDS)))
-        return Draw(*(x.reshape(*starts.shape[:2], *x.shape[1:]) for x in flat))
+    def part(self, first: int, stop: int) -> "Drawn":
+        return Drawn(self.starts[first : stop + 1], self.words[first:stop])
 
 
-class _Read(NamedTuple):
-    """Some of the blocks of `draws`."""
+class Fetcher(Protocol):
+    """What a `ReadAhead` needs of its reader."""
 
-    draws: _Draws
-    blocks: slice
+    room: int
 
-    @property
-    def size(self) -> int:
-        return self.blocks.stop - self.blocks.start
+    def plan(self, length: int) -> Read:
+        """What the next read should be, for blocks of this `length`."""
+
+    def prepare(
+        self, read: Read, drawn: Drawn, spare: list[np.ndarray] | None
+    ) -> Callable[[], Pool]:
+        """Makes room for that read, and gives what does it, on any thread."""
+
+    def submit(self, work: _Work) -> Future[Pool | Failure]: ...
+
+    def note_use(self, steps: int, seconds: float) -> None: ...
+
+    def start_again(self) -> None:
+        """Gives up the reads that are under way, and makes the next one a single block."""
 
 
 class ReadAhead:
-    """Gives the blocks of some chains one after another. Only one thread at a time may take them.
-
-    Args:
-        schedule: What the rows follow from.
-        length: The batches in a block.
-        chains: The packed position at which each chain starts.
-        read: Gives a list of blocks for what `_Draws.of` returns. Any thread may call it.
-        threads: Where the reads run.
-        pace: How far to read ahead.
+    """Gives the steps of some chains one after another. Only one thread at a time may take them.
 
     Attributes:
-        next_chains: The bytes of the packed positions of the next block.
+        next_chains: The bytes of the packed positions of the next step.
     """
 
-    def __init__(
-        self,
-        schedule: Schedule,
-        length: int,
-        chains: np.ndarray,
-        read: Callable[[Position, Draw], list[Any]],
-        threads: Threads,
-        pace: Pace,
-    ) -> None:
-        self._draws_from = functools.partial(_Draws, schedule, length)
-        self._rows_in_block = len(chains) * length * schedule.width
-        self._read = read
-        self._threads = threads
-        self._pace = pace
-        self._blocks: collections.deque[tuple[Any, bytes]] = collections.deque()
-        self._planned: collections.deque[tuple[_Read, Future[Any]]] = collections.deque()
-        self._hunger = 0.0
-        self._last_served: tuple[float, float] | None = None  # When, and how long its read took.
+    _drawn: Drawn
+    _used: int
+    _steps: int
+
+    def __init__(self, schedule: Schedule, chains: np.ndarray, fetcher: Fetcher) -> None:
+        self._schedule, self.fetcher = schedule, fetcher
+        self._planned: collections.deque[tuple[Drawn, _Work, Future[Pool | Failure]]] = (
+            collections.deque()
+        )
         self._start(chains)
 
     @property
     def is_ready(self) -> bool:
-        """Whether the next block has been read."""
-        return bool(self._blocks or (self._planned and self._planned[0][1].done()))
+        """Whether the next step has been read."""
+        if self._used < self._steps:
+            return True
+        return bool(self._planned and self._planned[0][2].done())
 
     @property
-    def rows_held(self) -> int:
-        done = sum(read.size for read, result in list(self._planned) if result.done())
-        return (len(self._blocks) + done) * self._rows_in_block
+    def slots_held(self) -> int:
+        done = [drawn for drawn, _, result in list(self._planned) if result.done()]
+        steps = sum(len(drawn.words) for drawn in done)
+        if self._pool:  # Blocks that are views of a pool count where they went.
+            steps += self._steps - (self._used if self._pool.picks is None else 0)
+        return steps * len(self._unplanned.starts[0]) * self._schedule.width
 
-    def take(self) -> Any:
-        """The next block. If it cannot be read, this raises the error, and is of no more use."""
-        while not self._blocks:
-            self._advance()
-        block, self.next_chains = self._blocks.popleft()
-        return block
+    def take(self, length: int) -> list[np.ndarray]:
+        """The next steps: each field, and then the packed draw, as `[step, chain, slot, ...]`.
+
+        If they cannot be read, this raises the error, and is of no more use.
+        """
+        parts, left = [], length
+        while left:
+            if self._used == self._steps:
+                self._advance(length, left)
+            assert self._pool is not None
+            steps = slice(self._used, min(self._used + left, self._steps))
+            parts.append([*self._pool.cut(steps), self._drawn.words[steps]])
+            self._used, left = steps.stop, left - (steps.stop - steps.start)
+        self.next_chains = self._drawn.starts[self._used].tobytes()
+        return parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))
+
+    def go_back_or_on_to(self, chains: np.ndarray) -> bool:
+        """Makes these positions the next, if they lie in the pool that is in use."""
+        starts = self._drawn.starts[: self._steps]
+        if starts.shape[1:] != chains.shape:
+            return False
+        candidates = np.flatnonzero(starts[:, 0, 4] == chains[0, 4])
+        found = [step for step in candidates.tolist() if np.array_equal(starts[step], chains)]
+        if found:
+            self._used, self.next_chains = found[0], chains.tobytes()
+        return bool(found)
 
     def cancel(self) -> None:
-        """Withdraws the reads that have not started."""
+        """Withdraws the reads that have not ended."""
+        self.fetcher.start_again()
         while self._planned:
-            _, result = self._planned.pop()
-            result.cancel()
+            self._planned.pop()[2].cancel()
 
     def _start(self, chains: np.ndarray) -> None:
         self.next_chains = chains.tobytes()
-        self._unplanned = chains
-        self._last: _Read | None = None
-        self._count = 1
-        self._seconds: dict[int, float] = {}
+        self._unplanned = self._drawn = _nothing_at(chains)
+        self._pool: Pool | None = None
+        self._spare: list[np.ndarray] | None = None
+        self._used = self._steps = 0
+        self._served_at = 0.0
 
-    def _advance(self) -> None:
-        """Gets the blocks of the next read."""
-        if self._last_served:
-            served, reading = self._last_served
-            working = time.perf_counter() - served
-            # The floor keeps one long pause, as for compiling, from outweighing many reads.
-            want = max(reading - _STARVING_RATIO * working, -reading)
-            self._hunger = _DECAY * self._hunger + want
-        if self._planned:
-            read, result = self._planned.popleft()
-            self._plan_ahead()
-            blocks = self._run(read) if result.cancel() else result.result()
-        else:  # Other reads start only after this one, so that they do not slow it.
-            read = self._plan()
-            blocks = self._run(read)
-        if not isinstance(blocks, Failure):
-            self._blocks.extend(blocks)
-            self._plan_ahead()
-            self._last_served = time.perf_counter(), self._seconds[read.size]
-            return
-        self.cancel()
-        if read.size == 1:
-            raise blocks.error
-        self._start(read.draws.starts[read.blocks.start])  # The fault may lie in a later block.
+    def _advance(self, length: int, left: int) -> None:
+        """Moves on to the next pool, of which the block being taken wants `left` more steps."""
+        if self._pool:
+            self.fetcher.note_use(self._steps, time.perf_counter() - self._served_at)
+            self._spare = None if self._pool.picks is None else self._pool.fields
+        chains = self._drawn.starts[self._steps].copy()
+        self._pool, self._drawn, self._used, self._steps = None, _nothing_at(chains), 0, 0
+        drawn, pool = self._next_pool(length, left)
+        if isinstance(pool, Failure):
+            self.cancel()
+            if len(drawn.words) <= left:
+                raise pool.error
+            self._start(chains)  # The fault may lie in a later block.
+            return self._advance(length, left)
+        self._pool, self._drawn, self._steps = pool, drawn, len(drawn.words)
+        self._plan_ahead(length, self._steps - left)
+        self._served_at = time.perf_counter()
 
-    def _plan_ahead(self) -> None:
-        # Gathering from chunks is many short NumPy calls, each of which hands the GIL over. For a
-        # starving loop that costs more than one thread can save, so the loop reads for itself.
-        if self._hunger > 0 and self._pace.decodes and self._threads.count == 1:
-            return
-        while len(self._planned) < self._pace.reads_ahead:
-            read = self._plan()
-            self._planned.append((read, self._threads.submit(functools.partial(self._run, read))))
+    def _next_pool(self, length: int, left: int) -> tuple[Drawn, Pool | Failure]:
+        if not self._planned:  # Other reads start only after this one, so that they do not slow it.
+            drawn, work = self._plan(self.fetcher.plan(length), length, -left)
+            return drawn, work()
+        drawn, work, result = self._planned.popleft()
+        self._plan_ahead(length, len(drawn.words) - left)
+        return drawn, work() if result.cancel() else result.result()
 
-    def _plan(self) -> _Read:
-        """The read after the last that was planned."""
-        if self._longer_pays():
-            self._count = min(2 * self._count, self._pace.most_blocks)
-        if self._last and self._last.blocks.stop < self._last.draws.count:
-            draws, first = self._last.draws, self._last.blocks.stop
-        else:
-            reads = min(_READS_DRAWN_TOGETHER, max(1, self._pace.most_drawn // self._count))
-            draws, first = self._draws_from(self._unplanned, reads * self._count), 0
-            self._unplanned = draws.starts[-1]
-        self._last = _Read(draws, slice(first, min(first + self._count, draws.count)))
-        return self._last
+    def _plan_ahead(self, length: int, surplus: int) -> None:
+        """`surplus` is what the pool in use has beyond the end of the block being taken."""
+        while len(self._planned) < (read := self.fetcher.plan(length)).ahead:
+            planned = sum(len(drawn.words) for drawn, *_ in self._planned)
+            found = attempt(self._plan, read, length, surplus + planned)
+            if isinstance(found, Failure):  # A user's order fails when its own block is asked for.
+                return
+            drawn, work = found
+            self._planned.append((drawn, work, self.fetcher.submit(work)))
 
-    def _longer_pays(self) -> bool:
-        seconds = self._seconds.get(self._count)
-        if seconds is None:
-            return False
-        cheaper = seconds < 1.5 * self._seconds.get(self._count // 2, seconds)
-        return seconds < _SLOW_SECONDS or cheaper or self._pace.decodes
-
-    def _run(self, read: _Read) -> list[tuple[Any, bytes]] | Failure:
-        """Each block of a read, with the `next_chains` after it."""
-        started = time.perf_counter()
-        blocks = attempt(lambda: self._read(*read.draws.of(read.blocks)))
-        if isinstance(blocks, Failure):
-            return blocks
-        self._seconds[read.size] = time.perf_counter() - started
-        ends = read.draws.starts[1:][read.blocks]
-        return [(block, end.tobytes()) for block, end in zip(blocks, ends, strict=True)]
+    def _plan(self, read: Read, length: int, surplus: int) -> tuple[Drawn, _Work]:
+        """The read after the last that was planned. It ends with a block."""
+        steps = read.steps - surplus % length
+        if len(self._unplanned.words) < steps:
+            # On another thread, each of the order's NumPy calls would have to win the GIL back.
+            chains = self._unplanned.starts[0]
+            draw = functools.partial(Drawn.of, self._schedule, chains, at_once=read.drawn_slots)
+            fitting = read.drawn_slots // (len(chains) * self._schedule.width)
+            many = min(fitting, _READS_DRAWN_TOGETHER * steps, self._schedule.most_steps)
+            found = attempt(draw, max(1, many // steps) * steps)
+            if isinstance(found, Failure):  # It may be at fault only in later blocks.
+                steps = length - surplus % length
+                found = draw(steps)
+            self._unplanned = found
+        drawn, rest = self._unplanned.part(0, steps), len(self._unplanned.words)
+        self._unplanned = (
+            self._unplanned.part(steps, rest) if rest > steps else _nothing_at(drawn.starts[-1])
+        )
+        spare, self._spare = self._spare, None
+        return drawn, functools.partial(attempt, self.fetcher.prepare(read, drawn, spare))
 
 
-@dataclasses.dataclass
-class _Entry:
-    answer: Future[Any]
-    claims: int = 0
-
-
-class SharedReads:
-    """Computes once what several callers are known to ask for at about the same time."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._entries: dict[Hashable, _Entry] = {}
-
-    def get(self, request: Hashable, callers: int, compute: Callable[[], Any]) -> Any:
-        """`compute()`, which is kept until `callers` have asked for it."""
-        with self._lock:
-            entry = self._entries.setdefault(request, _Entry(Future()))
-            entry.claims += 1
-            first = entry.claims == 1
-            if entry.claims >= callers:
-                del self._entries[request]
-            # Devices that run different chains leave answers that not everyone comes for.
-            while len(self._entries) > callers:
-                del self._entries[next(iter(self._entries))]
-        if first:
-            fulfil(entry.answer, compute)
-        return entry.answer.result()
-
-    def clear(self) -> None:
-        with self._lock:
-            self._entries.clear()
+def _nothing_at(chains: np.ndarray) -> Drawn:
+    return Drawn(chains[None].copy(), np.empty(0, np.uint32))

@@ -1,38 +1,37 @@
 """The host's half of a `HostLoader`: NumPy only, since JAX can deadlock inside a callback."""
 
+import collections
 import functools
 import os
 import threading
 import time
-import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.fields import PyTree, device_spec, each_row, row_bytes
-from jax_sgmc_data.loaders.budget import Budget
-from jax_sgmc_data.loaders.read_ahead import Pace, ReadAhead, SharedReads
-from jax_sgmc_data.loaders.state import Batches, PackedBatches
+from jax_sgmc_data.base.failures import attempt
+from jax_sgmc_data.base.fields import PyTree, device_spec, row_bytes
+from jax_sgmc_data.base.warning import warn
+from jax_sgmc_data.loaders import pools
+from jax_sgmc_data.loaders.pools import Pool
+from jax_sgmc_data.loaders.read_ahead import Drawn, ReadAhead
+from jax_sgmc_data.loaders.sizes import MOST_LOOPS, WORTH_LESS_MIXING, HostSizes, Pace, Read, Shares
 from jax_sgmc_data.loaders.store import Stats
 from jax_sgmc_data.orders.hashing import Domain
 from jax_sgmc_data.orders.keys import Seeds
-from jax_sgmc_data.orders.schedule import POSITION_WORDS, Draw, Position, Schedule
+from jax_sgmc_data.orders.schedule import POSITION_WORDS, Position, Schedule
 from jax_sgmc_data.orders.words import Word, namespace, word
 from jax_sgmc_data.sources.chunk_cache import ChunkCache
+from jax_sgmc_data.sources.reading import MOST_THREADS, Reading
 from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.transforms.same_rows import sample
-from jax_sgmc_data.workers.threads import Threads
+from jax_sgmc_data.workers.threads import SharedCalls, Threads
 
-# What a row takes at the peak of an order's temporary arrays.
-_DRAW_BYTES = 64
-
-Arrays: TypeAlias = tuple[np.ndarray, ...]
+Arrays: TypeAlias = list[np.ndarray]
 """The leaves of `PackedBatches`."""
-
-Finish = Callable[[Batches], Any]
-"""What else to do with a block ahead of time, when no callback waits for it."""
 
 
 class Request(NamedTuple):
@@ -64,15 +63,8 @@ class Request(NamedTuple):
         return namespace(*parts).concatenate(parts, axis=-1)
 
 
-_Kind: TypeAlias = tuple[int, int, int, Finish | None]
-"""What tells a loader's blocks apart: the order's id, the width, the length, and the finish.
-
-A full pass has another order, and a shard another width.
-"""
-
-
 class Reader:
-    """Reads blocks for any number of chains, and the blocks after them ahead of time.
+    """Reads blocks for any number of loops, and shares the memory among them.
 
     What is read ahead is only a cache: any request, from any thread, gets the right rows.
 
@@ -81,41 +73,51 @@ class Reader:
     """
 
     def __init__(
-        self, table: Table, budget: Budget, workers: int, spec: PyTree | None = None
+        self, table: Table, sizes: HostSizes, workers: int, spec: PyTree | None = None
     ) -> None:
         self.table = table
-        self.budget = budget
+        self.sizes = sizes
         self.spec = device_spec(table.spec) if spec is None else spec
         self._workers = workers
-        self._begin()
+        self._shared = _Shared(self, workers)
 
-    def _begin(self) -> None:
-        """Makes all that holds locks, threads or their unfinished work, for this process."""
-        self._process = os.getpid()
-        self._threads = Threads(self._workers)
-        self._shared = SharedReads()
-        self._chunks = ChunkCache(0, self.table.decoded_bytes, self._warn_of_waste)
-        self._lock = threading.RLock()  # A generator that is collected takes it, on any thread.
-        # What each loop has read ahead, by the block that it asks for next. The latest is last.
-        self._loops: dict[tuple[_Kind, bytes], ReadAhead] = {}
-        self._counts = Stats()._asdict()
+    def steps(
+        self, schedule: Schedule, length: int, chains: np.ndarray, lanes: int = 0, devices: int = 1
+    ) -> Arrays:
+        """`length` steps of `chains`, which are packed positions, as `[step, chain, slot, ...]`.
 
-    def _begin_again_in_a_fork(self) -> None:
-        if self._process != os.getpid():
-            self._begin()
+        They are some or all of the `lanes` of one of the `devices` that ask side by side.
+        """
+        shared = self._state
+        kind = id(schedule.order), schedule.width  # A full pass has another order.
+        ahead = shared.claim(kind, chains)
+        if ahead is None:
+            sizes = self.sizes.but(width=schedule.width, devices=devices)
+            loop = _Loop(shared, schedule, sizes, len(chains), lanes or len(chains))
+            shared.keep_latest(loop.shares(length).loops - 1)
+            attempt(loop.foresee, chains, length)  # A user's order fails in its own block.
+            ahead = ReadAhead(schedule, chains, loop)
+        ready, asked = ahead.is_ready, time.perf_counter()
+        try:
+            block = ahead.take(length)
+        except BaseException:
+            ahead.cancel()
+            raise
+        shared.put_back(kind, ahead, ready, time.perf_counter() - asked)
+        return block
 
     def blocks(
         self, schedule: Schedule, length: int, words: np.ndarray, devices: int = 1
     ) -> Arrays:
-        """A block for each lane of a packed `Request`, from `devices` that ask side by side."""
+        """A block for each lane of a packed `Request`, as `[lane, step, slot, ...]`."""
         chains, needed = Request.chains_of(words)
         if np.count_nonzero(needed) == len(needed):
-            return self._next(schedule, length, chains, len(chains), devices)
+            return [x.swapaxes(0, 1) for x in self.steps(schedule, length, chains, 0, devices)]
         needed = needed != 0
         # Devices fetch together, so perhaps no lane here needs a block. A read cannot be empty.
         needed[0] |= not needed.any()
-        blocks = self._next(schedule, length, chains[needed], len(chains), devices)
-        return jax.tree.map(lambda x: _spread(x, needed), blocks)
+        blocks = self.steps(schedule, length, chains[needed], len(chains), devices)
+        return [_spread(x.swapaxes(0, 1), needed) for x in blocks]
 
     def shard_of_blocks(
         self, schedule: Schedule, length: int, holders: dict[int, list[Any]], words: np.ndarray
@@ -135,150 +137,218 @@ class Reader:
 
         kind = id(schedule.order), schedule.width, length
         question = kind, request.at.pack().tobytes(), request.needed.tobytes()
-        blocks = self._shared.get(question, sum(map(len, holders.values())), read)
-        return jax.tree.map(lambda x: x[list(holders).index(request.shard[0]) :: count], blocks)
+        blocks = self._state.calls.get(question, sum(map(len, holders.values())), read)
+        return [x[list(holders).index(request.shard[0]) :: count] for x in blocks]
 
-    def read_and_finish(self, schedule: Schedule, length: int, at: Position, finish: Finish) -> Any:
-        """`finish(blocks)` for the blocks of one chain or a stack, with the chains on axis 0."""
-        self._begin_again_in_a_fork()
-        chains = np.atleast_2d(at.pack())
-        return self._next(schedule, length, chains, len(chains), 1, finish)
+    def gather(self, indices: np.ndarray) -> PyTree:
+        """Rows that compiled code asks for by their numbers. Nothing can be read ahead for it."""
+        shared = self._state
+        if not shared.loops:
+            shared.chunks.resize(self.sizes.shares(1, 1).chunk_bytes)
+        reading = Reading(
+            chunks=shared.chunks, threads=shared.helpers, most_threads=shared.most_threads
+        )
+        return self.table.read_as(indices.astype(np.int64), self.spec, reading)
 
-    def forget(self, finish: Finish) -> None:
-        """Drops the blocks that were read ahead for `finish`."""
-        self._begin_again_in_a_fork()
-        with self._lock:
-            for kind, chains in list(self._loops):
-                if finish is kind[-1]:
-                    self._loops.pop((kind, chains)).cancel()
+    def stats(self) -> Stats:
+        held, stats = self._state.held(), Stats(**self._state.counts)
+        return stats._replace(bytes_held=held, peak_bytes_held=max(stats.peak_bytes_held, held))
+
+    def close(self) -> None:
+        self._state.close()
+        self.table.close()
 
     def __stands_for__(self) -> PyTree:
         """Some rows, by which a run knows a second loader that its step reads from."""
         indices = sample(len(self.table), min(len(self.table), self.table.first_rows or 4096))
-        return self.table.read_as(indices, self.spec, Seeds.fixed(len(indices)))
-
-    def gather(self, indices: np.ndarray) -> PyTree:
-        """Rows that compiled code asks for by their numbers. Nothing can be read ahead for it."""
-        self._chunks.limit = self._chunks.limit or self.budget.divide(1, 1, 1).chunk_bytes
-        with self._chunks.lent():
-            return self.table.read_as(indices.astype(np.int64), self.spec)
-
-    def stats(self) -> Stats:
-        held = self._held()
-        stats = Stats(**self._counts)
-        return stats._replace(bytes_held=held, peak_bytes_held=max(stats.peak_bytes_held, held))
-
-    def close(self) -> None:
-        self._begin_again_in_a_fork()
-        self._keep_latest(0)
-        self._threads.close()
-        self._shared.clear()
-        self._chunks.close()
-        self.table.close()
+        return self.table.read_as(indices, self.spec, Reading(Seeds.fixed(len(indices))))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reader, (self.table, self.budget, self._workers, self.spec)
+        return Reader, (self.table, self.sizes, self._workers, self.spec)
 
-    def _next(
-        self,
-        schedule: Schedule,
-        length: int,
-        chains: np.ndarray,
-        lanes: int,
-        devices: int,
-        finish: Finish | None = None,
-    ) -> Any:
-        """The block of `chains`, which are some or all of the `lanes` that a device runs."""
-        kind = id(schedule.order), schedule.width, length, finish
-        with self._lock:  # No other thread finds it until it is put back.
-            ahead = self._loops.pop((kind, chains.tobytes()), None)
-        ahead = ahead or self._start(schedule, length, chains, lanes, devices, finish)
-        ready = ahead.is_ready
-        asked = time.perf_counter()
-        block = ahead.take()
-        with self._lock:
-            if twin := self._loops.pop((kind, ahead.next_chains), None):
+    @property
+    def _state(self) -> "_Shared":
+        if self._shared.process != os.getpid():  # A fork has none of its threads.
+            self._shared = _Shared(self, self._workers)
+        return self._shared
+
+
+class _Shared:
+    """All of a reader that holds locks, threads or memory, in one process.
+
+    Attributes:
+        loops: Those that are being read for, or that have their read-ahead kept.
+        turns: How many loops are known to take turns with large pools.
+    """
+
+    def __init__(self, reader: Reader, workers: int) -> None:
+        self.table, self.spec, self.process = reader.table, reader.spec, os.getpid()
+        self.workers, self.helpers = Threads(workers), Threads(MOST_THREADS)
+        self.most_threads = reader.sizes.threads(reader.table.chunk_rows)
+        self.calls = SharedCalls()
+        self.chunks = ChunkCache(reader.sizes.total, reader.table.decoded_bytes)
+        self.counts = Stats()._asdict()
+        self.loops: weakref.WeakSet[_Loop] = weakref.WeakSet()
+        self.turns, self.has_warned = 1, False
+        self.lock = threading.RLock()
+        # What each loop has read ahead, by the step that it asks for next. The latest is last.
+        self._idle: dict[tuple[Hashable, bytes], ReadAhead] = {}
+        self._displaced: collections.deque[Hashable] = collections.deque(maxlen=MOST_LOOPS)
+
+    def claim(self, kind: Hashable, chains: np.ndarray) -> ReadAhead | None:
+        """What was read ahead for these positions. No other thread finds it until it is back."""
+        key = kind, chains.tobytes()
+        with self.lock:
+            if ahead := self._idle.pop(key, None):
+                return ahead
+            for other, ahead in self._idle.items():
+                if other[0] == kind and ahead.go_back_or_on_to(chains):
+                    return self._idle.pop(other)
+            if key in self._displaced:
+                self._displaced.remove(key)
+                self.turns = min(self.turns + 1, MOST_LOOPS)
+        return None
+
+    def put_back(self, kind: Hashable, ahead: ReadAhead, was_ready: bool, waited: float) -> None:
+        key, counts = (kind, ahead.next_chains), self.counts
+        with self.lock:
+            if twin := self._idle.pop(key, None):
                 twin.cancel()
-            self._loops[kind, ahead.next_chains] = ahead
-            counts = self._counts
+            self._idle[key] = ahead
             counts["blocks_served"] += 1
-            counts["read_ahead_hits"] += ready
-            counts["waited_seconds"] += time.perf_counter() - asked
-        return block
+            counts["read_ahead_hits"] += was_ready
+            counts["waited_seconds"] += waited
 
-    def _start(
-        self,
-        schedule: Schedule,
-        length: int,
-        chains: np.ndarray,
-        lanes: int,
-        devices: int,
-        finish: Finish | None,
-    ) -> ReadAhead:
-        """A read-ahead for a request that was not foreseen."""
-        budget = self.budget.of_width(schedule.width)
-        most_blocks = min(
-            budget.blocks_in_read(lanes * devices, length), schedule.most_steps // length
+    def keep_latest(self, count: int, with_pools: bool = False) -> None:
+        """Drops the read-ahead of all but `count` other loops, or of those `with_pools`."""
+        with self.lock:
+            keys = [key for key, x in self._idle.items() if x.fetcher.room or not with_pools]
+            for key in keys[: max(0, len(keys) - count)]:
+                if self._idle[key].fetcher.room:
+                    self._displaced.append(key)
+                self._idle.pop(key).cancel()
+
+    def held(self, more_slots: int = 0) -> int:
+        slots = more_slots + sum(ahead.slots_held for ahead in list(self._idle.values()))
+        return slots * row_bytes(self.spec) + self.chunks.held
+
+    def close(self) -> None:
+        self.keep_latest(0)
+        self._displaced.clear()
+        for each in (self.workers, self.helpers):
+            each.close()
+        self.calls.clear()
+        self.chunks.clear()
+
+
+class _Loop:
+    """The `Fetcher` of one loop, of `chains` of the `lanes` that a device runs.
+
+    Attributes:
+        room: The bytes that its pools may take.
+    """
+
+    def __init__(
+        self, shared: _Shared, schedule: Schedule, sizes: HostSizes, chains: int, lanes: int
+    ) -> None:
+        table = shared.table
+        self._shared, self._schedule, self._sizes = shared, schedule, sizes
+        self.shares: Callable[[int], Shares] = functools.cache(
+            functools.partial(sizes.shares, lanes)
         )
-        shares = budget.divide(lanes, most_blocks * length, devices)
-        self._chunks.limit = shares.chunk_bytes
-        self._keep_latest(shares.loops - 1)
-        drawn_rows = budget.draw_bytes // _DRAW_BYTES
-        most_drawn = min(drawn_rows // (lanes * schedule.width), schedule.most_steps) // length
-        pace = Pace(shares.reads_ahead, most_blocks, most_drawn, budget.decodes)
-        read = functools.partial(self._read, schedule, length, finish)
-        return ReadAhead(schedule, length, chains.copy(), read, self._threads, pace)
+        self._pace = Pace(sizes, chains * schedule.width, table)
+        self.note_use, self.submit = self._pace.note_use, shared.workers.submit
+        self.room = self._round = self._length = 0
+        with shared.lock:
+            shared.loops.add(self)
 
-    def _keep_latest(self, count: int) -> None:
-        with self._lock:
-            while len(self._loops) > count:
-                self._loops.pop(next(iter(self._loops))).cancel()
+    def foresee(self, chains: np.ndarray, length: int) -> None:
+        """Shows the pace how many chunks the first steps from these positions touch."""
+        table, shares = self._shared.table, self.shares(length)
+        if table.chunk_rows and table.decoded_bytes > shares.chunk_bytes:
+            slots = len(chains) * self._schedule.width
+            steps = max(1, min(shares.drawn_slots // 4 // slots, self._schedule.most_steps))
+            rows = Drawn.of(self._schedule, chains, steps, shares.drawn_slots).words[..., 0]
+            touched = len(np.unique(table.chunk_of(rows.ravel().astype(np.int64))))
+            row = min(self._sizes.row_bytes, table.decoded_bytes / len(table))
+            self._pace.foresee(rows.size, int(touched * table.chunk_rows * row), shares.chunk_bytes)
 
-    def _read(
-        self, schedule: Schedule, length: int, finish: Finish | None, at: Position, draw: Draw
-    ) -> list[Any]:
-        """The blocks that start `at` some positions, from one read of the table."""
-        seeds = None
-        if self.table.random_maps:
-            words = schedule.seeds(schedule.starts(at, length), Domain.HOST_MAP).words
+    def plan(self, length: int) -> Read:
+        shared, shares = self._shared, self.shares(length)
+        self._length = length
+        loops = max(shared.turns, self._sizes.devices)
+        room = (shares.pool_bytes - shared.chunks.small_bytes) // loops
+        return self._pace.next(length, shares, room, shared.chunks.total <= shares.chunk_bytes)
+
+    def prepare(self, read: Read, drawn: Drawn, spare: Arrays | None) -> Callable[[], Pool]:
+        shared, shares = self._shared, self.shares(self._length)
+        self._pace.note_start(read.steps)
+        self.room = read.room
+        if read.room:
+            shared.keep_latest(max(shared.turns, self._sizes.devices) - 1, with_pools=True)
+        with shared.lock:
+            pooled = sum(loop.room for loop in shared.loops)
+        shared.chunks.resize(shares.pool_bytes - pooled if pooled else shares.chunk_bytes)
+        slots = read.steps * drawn.words[0, ..., 0].size
+        fields = pools.room_for(shared.spec, slots, spare) if read.room else None
+        return functools.partial(self._fetch, read, drawn, fields, shares.piece_rows, self._round)
+
+    def start_again(self) -> None:
+        self._pace.note_start(0)
+        self._round += 1
+        self.room = 0
+
+    def _fetch(
+        self, read: Read, drawn: Drawn, fields: Arrays | None, piece_rows: int, begun_in: int
+    ) -> Pool:
+        shared, rows, seeds = self._shared, drawn.words[..., 0], None
+        if shared.table.random_maps:
+            words = self._schedule.seeds(Position.unpack(drawn.starts[:-1]), Domain.HOST_MAP).words
             seeds = Seeds(words.reshape(-1, 2))
-        with self._chunks.lent():
-            rows = self.table.read_as(draw.row.ravel().astype(np.int64), self.spec, seeds)
-        held = self._held(draw.row.size)
-        with self._lock:
-            self._counts["blocks_read"] += len(draw.row)
-            self._counts["rows_read"] += draw.row.size
-            self._counts["peak_bytes_held"] = max(self._counts["peak_bytes_held"], held)
-        rows = jax.tree.map(lambda x: x.reshape(*draw.row.shape, *x.shape[1:]), rows)
-        if finish is None:  # A callback takes only the arrays, and small blocks are many.
-            return list(zip(*jax.tree.leaves(PackedBatches.of(rows, draw)), strict=True))
-        blocks = Batches(rows, draw._replace(row=draw.row.astype(np.int32)))
-        return list(map(finish, each_row(blocks)))
-
-    def _held(self, more_rows: int = 0) -> int:
-        rows = more_rows + sum(ahead.rows_held for ahead in list(self._loops.values()))
-        return rows * row_bytes(self.spec) + self._chunks.held
+        reading = Reading(
+            seeds, shared.chunks, not read.is_sweep, shared.helpers, shared.most_threads
+        )
+        arguments = shared.table, shared.spec, rows, reading
+        if fields is None:
+            pool, cost = pools.read_directly(*arguments)
+        else:
+            is_wanted = lambda: self._round == begun_in  # noqa: E731
+            pool, cost = pools.read_in_stored_order(*arguments, piece_rows, fields, is_wanted)
+        self._pace.note_read(read.steps, cost, self.shares(self._length).chunk_bytes)
+        held = shared.held(rows.size)
+        with shared.lock:
+            counts = shared.counts
+            counts["blocks_read"] += -(-len(rows) // self._length)
+            counts["rows_read"] += rows.size
+            counts["peak_bytes_held"] = max(counts["peak_bytes_held"], held)
+        waste = cost.decoded_bytes / (rows.size * max(1, self._sizes.row_bytes))
+        if read.is_longest and waste > WORTH_LESS_MIXING and not shared.has_warned:
+            shared.has_warned = True
+            self._warn_of_waste(waste)
+        return pool
 
     def _warn_of_waste(self, factor: float) -> None:
-        chunk_rows = self.table.chunk_rows or 1
-        chunk_bytes = chunk_rows * row_bytes(self.table.spec)
-        if chunk_bytes > self._chunks.limit:
-            warnings.warn(
-                f"this loader decodes {factor:.0f} times as many rows as it uses, because one "
-                f"chunk of {chunk_rows} rows takes {chunk_bytes} bytes, more than memory_limit="
-                f"{self.budget.total} keeps. Store the data in smaller chunks (Parquet's "
-                "row_group_size), or raise memory_limit well above that.",
-                stacklevel=1,
+        table, chunks, total = self._shared.table, self._shared.chunks, self._sizes.total
+        chunk_rows = table.chunk_rows or 1
+        chunk_bytes = chunk_rows * max(1, chunks.total // len(table))
+        if window := self._sizes.window(chunk_bytes):
+            cause = f"the data takes {chunks.total} bytes, many times memory_limit={total}"
+            remedy = (
+                f"Raise memory_limit, or if the rows are not sorted, use order=BlockShuffle("
+                f"{chunk_rows}, window={window}), with the window divided by the number of chains"
             )
-            return
-        # Two windows are in use when a block spans the end of one.
-        window = max(1, self._chunks.limit // (2 * chunk_bytes))
-        warnings.warn(
-            f"this loader decodes {factor:.0f} times as many rows as it uses, because its order "
-            f"jumps between more chunks than memory_limit={self.budget.total} keeps. Use "
-            f"order=BlockShuffle({chunk_rows}, window={window}), with the window divided by the "
-            f"number of chains, or raise memory_limit well above {self._chunks.total}.",
-            stacklevel=1,
+        else:
+            cause = (
+                f"one chunk of {chunk_rows} rows takes {chunk_bytes} bytes, more than "
+                f"memory_limit={total} keeps"
+            )
+            remedy = (
+                "Store the data in smaller chunks (Parquet's row_group_size), or raise "
+                "memory_limit well above that"
+            )
+        warn(
+            f"this loader decodes {factor:.0f} times as many rows as it uses, because "
+            f"{cause}. {remedy}."
         )
 
 

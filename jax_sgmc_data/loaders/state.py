@@ -51,13 +51,10 @@ class PackedBatches(NamedTuple):
     rows: PyTree
     words: Word
 
-    @classmethod
-    def of(cls, rows: PyTree, draw: Draw) -> "PackedBatches":
-        """Packs NumPy arrays."""
-        words = np.empty((*draw.row.shape, cls.word_count(draw.weight.dtype)), np.uint32)
+    @staticmethod
+    def pack_into(words: np.ndarray, draw: Draw) -> None:
         words[..., 0], words[..., 1] = draw.row, draw.mask
         words[..., 2:].view(draw.weight.dtype)[..., 0] = draw.weight
-        return cls(rows, words)
 
     @staticmethod
     def word_count(weight_dtype: np.dtype) -> int:

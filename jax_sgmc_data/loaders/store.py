@@ -1,16 +1,17 @@
 """What a loader needs of the place where its rows are kept."""
 
 import abc
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
+import numpy as np
 
-from jax_sgmc_data.base.fields import PyTree, each_row
+from jax_sgmc_data.base.fields import PyTree, stacked_spec
 from jax_sgmc_data.base.frozen import Frozen
-from jax_sgmc_data.loaders.delivery import Delivery, only
 from jax_sgmc_data.loaders.plan import Plan
 from jax_sgmc_data.loaders.programs import BoundLoop, Programs
+from jax_sgmc_data.loaders.sizes import Sizes
 from jax_sgmc_data.loaders.state import Batches, Cache, State
 from jax_sgmc_data.orders.schedule import Draw, Position
 from jax_sgmc_data.sources.source import Table
@@ -47,7 +48,7 @@ class Store(Frozen, abc.ABC):
 
     Attributes:
         spec: One row as it reaches the device, before the plan's maps.
-        owns_rows: Whether it has a copy of the rows, which nobody can change.
+        owns_rows: Whether it has a copy of the rows on the device, which nobody can change.
     """
 
     spec: PyTree
@@ -66,16 +67,20 @@ class Store(Frozen, abc.ABC):
         """In compiled code: the stored rows at a vector of valid row numbers, on every device."""
 
     @abc.abstractmethod
+    def blocks(self, plan: Plan, at: Position, length: int) -> Batches | None:
+        """From Python: the `length` batches from a NumPy position on, in NumPy or on the devices.
+
+        For a stack of chains, the axes are `[batch, chain, slot]`. It gives None if the rows are on
+        the device anyway, where the program that uses them had better gather them itself.
+        """
+
+    @abc.abstractmethod
+    def sizes(self, plan: Plan) -> Sizes:
+        """How long the blocks of this plan should be."""
+
+    @abc.abstractmethod
     def table(self, plan: Plan) -> Table:
         """The stored rows, for the host to read."""
-
-    @abc.abstractmethod
-    def longest_block(self, plan: Plan, state: State | None, steps: int, lanes: int = 1) -> int:
-        """How many batches a compiled loop of `steps` should fetch at once for each of `lanes`."""
-
-    @abc.abstractmethod
-    def deliver(self, plan: Plan, at: Position, delivery: Delivery) -> Iterator[list[Batches]]:
-        """For a Python loop: finished batches, a block at a time, prepared ahead of need."""
 
     @abc.abstractmethod
     def placed(self, plan: Plan) -> Self:
@@ -93,22 +98,11 @@ class Store(Frozen, abc.ABC):
         """What a new stack of states of this shape carries beside its positions."""
         return None
 
-    def check_block(self, plan: Plan, count: int) -> None:
-        """Refuses a user's `count` of batches if there is no room for them."""
-
-    def send(self, plan: Plan, at: Position, steps: int) -> Generator[Batches, None, None] | None:
-        """Outside `jit`: the blocks of `steps` batches, each sent to the device ahead of need.
-
-        None if the store gains nothing by that, so that a loop should be compiled whole.
-        """
-        return None
-
-    def feed(self, plan: Plan, at: Position, count: int) -> Iterator[Batches] | None:
-        """`send` without an end, for a stack of chains in NumPy. Its axes are `[chain, batch]`.
-
-        All blocks have one length, which `count` divides.
-        """
-        return None
+    def block_spec(self, plan: Plan, *leading: int) -> Batches:
+        """The shapes and types of batches with these `leading` axes before the slots."""
+        types = np.int32, bool, plan.whole.weight_dtype
+        slot = Batches(self.spec, Draw(*(jax.ShapeDtypeStruct((), x) for x in types)))
+        return stacked_spec(slot, *leading, plan.width)
 
     def close(self) -> None:
         """Ends threads and closes files."""
@@ -130,31 +124,3 @@ class Store(Frozen, abc.ABC):
         """`compiled_loop`, for a caller that runs it block by block and waits for it itself."""
         plan.check_can_run()
         return self._programs_for(user_function=True).bind_loop(loop, (self, plan), fn, **options)
-
-
-def even_block(steps: int, longest: int) -> int:
-    """A block length near `longest` that divides `steps`, if there is one.
-
-    A shorter last block would compile the user's step a second time.
-    """
-    longest = max(1, min(steps, longest))
-    return next((n for n in range(longest, longest // 3, -1) if steps % n == 0), longest)
-
-
-def fetch_each(
-    store: Store, plan: Plan, at: Position, *, length: int, wanted: Draw
-) -> tuple[Position, list[Batches]]:
-    """In compiled code: the position after a block, and the block's finished batches."""
-    rows, draws = store.block(plan, at, length)
-    batches = map_each(store, plan, at, Batches(rows, only(wanted, draws)))
-    return plan.schedule.after(at, length), plan.placement.place(batches, 0)
-
-
-def map_each(store: Store, plan: Plan, at: Position, block: Batches) -> list[Batches]:
-    """In compiled code: a block cut into its batches, with the maps applied."""
-    batches = each_row(block)
-    starts = plan.schedule.starts(at, len(batches)).cursor
-    return [
-        Batches(plan.mapped(at._replace(cursor=start), rows), draw)
-        for start, (rows, draw) in zip(starts, batches, strict=True)
-    ]

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import mmap
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from jax_sgmc_data.base.foreign import (
 )
 from jax_sgmc_data.sources.choice import exactly
 from jax_sgmc_data.sources.columns import Column
+from jax_sgmc_data.sources.pages import fetching_rows, map_under
 
 CACHE_LINE = 64
 
@@ -40,6 +40,14 @@ def take_rows(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     return rows
 
 
+def take_mapped_rows(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """`take_rows`, for an array that may be a view of a memory map."""
+    if (memory := map_under(array)) is None:
+        return take_rows(array, indices)
+    with fetching_rows(memory, array, indices):
+        return take_rows(array, indices)
+
+
 class ArrayColumn(Column):
     """A NumPy array, which is not copied, or a JAX array, which is fetched when first read."""
 
@@ -53,16 +61,13 @@ class ArrayColumn(Column):
         return np.asarray(self.array)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        return take_rows(self._values, indices).astype(self.spec.dtype, copy=False)
+        return take_mapped_rows(self._values, indices).astype(self.spec.dtype, copy=False)
 
     def witness(self) -> np.ndarray:
         return self._values
 
     def is_cheap_to_scan(self) -> bool:
-        owner: Any = self._values
-        while getattr(owner, "base", None) is not None:
-            owner = owner.base
-        return not isinstance(owner, mmap.mmap) or super().is_cheap_to_scan()
+        return map_under(self._values) is None or super().is_cheap_to_scan()
 
 
 def as_row(row: PyTree) -> PyTree:

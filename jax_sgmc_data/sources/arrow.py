@@ -18,6 +18,9 @@ from jax_sgmc_data.base.padding import check_lengths, length_mask, pad
 from jax_sgmc_data.sources.columns import Column
 from jax_sgmc_data.sources.source import CHEAP_BYTES, slabs
 
+STAGGER = 16
+"""Lines of a matrix whose length in bytes is a power of two compete for the same cache lines."""
+
 
 def is_list(kind: Any) -> bool:
     """Whether an Arrow type is a list of any sort."""
@@ -57,6 +60,15 @@ def to_numbers(values: Any) -> np.ndarray:
     return values.to_numpy(zero_copy_only=False)
 
 
+def side_by_side(arrays: Sequence[Any]) -> np.ndarray:
+    """Arrow arrays of one `plain_type` and length as the columns of a matrix, in a single call."""
+    import pyarrow as pa
+
+    length, gap = len(arrays[0]), arrays[0][:STAGGER]
+    joined = pa.concat_arrays([x for array in arrays for x in (array, gap)])
+    return to_numbers(joined).reshape(len(arrays), -1)[:, :length].T
+
+
 def as_integers_if_whole(values: Any) -> Any:
     """Decimals with no fraction as int64, if they fit. Databases store ids and counts that way."""
     import pyarrow as pa
@@ -80,6 +92,7 @@ class Flattened:
         values: An Arrow array of the innermost values that are not null.
         lengths: The length of each list at each depth. A null has length 0.
         nulls: For each depth that has nulls, which of its entries they are.
+        plain_type: The Arrow type, if each row is one integer or float, and none is null.
     """
 
     def __init__(self, array: Any, members: Sequence[str] = ()) -> None:
@@ -88,8 +101,12 @@ class Flattened:
         self.row_count = len(array)
         self.lengths: list[np.ndarray] = []
         self.nulls: dict[int, np.ndarray] = {}
+        is_plain = (
+            isinstance(array, pa.IntegerArray | pa.FloatingPointArray) and not array.null_count
+        )
+        self.plain_type = array.type if is_plain else None
         members = list(members)
-        while True:
+        while not is_plain:
             array = _unwrapped(array)
             if members and pa.types.is_struct(array.type):
                 # Unlike `field`, `flatten` passes the struct's own nulls on to its members.

@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree, map_fields, narrow, native, unsupported
 from jax_sgmc_data.base.foreign import without_gaps
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Source, Table, read_once_each
 
 
@@ -39,6 +40,15 @@ class CheckedSource(Table):
         # More indices than rows are sure to repeat. Fewer are seldom worth the sorting.
         many = len(indices) > self._length
         return read_once_each(self._read, indices) if many else self._read(indices)
+
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
+        with reading.lent():
+            return super().read_as(indices, spec, reading)
+
+    def chunk_of(self, indices: np.ndarray) -> np.ndarray:
+        if isinstance(self._source, Table):
+            return self._source.chunk_of(indices)
+        return super().chunk_of(indices)
 
     def _read(self, indices: np.ndarray) -> PyTree:
         rows = self._source.read(indices.copy())

@@ -7,22 +7,21 @@ limit, and gathering the rows from them.
 
 import abc
 import functools
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.fields import PyTree, describe, row_bytes, stacked_spec
+from jax_sgmc_data.base.fields import PyTree, describe, narrow_all, row_bytes, stacked_spec
 from jax_sgmc_data.sources.arrays import take_rows
-from jax_sgmc_data.sources.chunk_cache import ChunkCache
 from jax_sgmc_data.sources.concatenated import sort_into_groups
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.workers.threads import usable_cores
 
-T = TypeVar("T")
-
-_BYTES_WORTH_A_THREAD = 2**17
+_BYTES_WORTH_THREADS = 2**18
 # What Python spends on a cache entry, which matters when chunks are tiny.
 _ENTRY_BYTES = 400
 
@@ -37,7 +36,7 @@ class EvenStarts:
         return -(-self.row_count // self.step) + 1
 
     def __getitem__(self, chunk: Any) -> Any:
-        return (min if isinstance(chunk, int) else np.minimum)(chunk * self.step, self.row_count)
+        return (min if type(chunk) is int else np.minimum)(chunk * self.step, self.row_count)
 
 
 class Chunked(Table):
@@ -78,41 +77,49 @@ class Chunked(Table):
         Several threads call it at once, for different chunks. It must not use JAX.
         """
 
-    def decode_rows(self, chunk: int, rows: np.ndarray) -> PyTree:
-        """Some rows of a chunk that the cache has no room for, by their numbers within it.
+    def decode_rows(self, chunk: int, rows: np.ndarray, target: list[np.ndarray]) -> None:
+        """Writes some rows of a chunk that is not kept into `target`, an array for each field.
 
         A format whose chunks can be huge overrides this, to decode a piece at a time.
         """
-        return jax.tree.unflatten(self._structure, [field[rows] for field in self._decoded(chunk)])
-
-    def threads_for(self, size: int) -> int:
-        """How many threads should decode `size` bytes. Storage that mostly waits can use more."""
-        return min(usable_cores(), size // _BYTES_WORTH_A_THREAD)
-
-    def side_by_side(self, work: Callable[[T], None], tasks: Sequence[T], size: int) -> None:
-        """Does `work` for all `tasks`, which together decode `size` bytes, on threads."""
-        ChunkCache.current().threads.for_each(work, tasks, self.threads_for(size) - 1)
+        for field, values in zip(target, self._decoded(chunk), strict=True):
+            values.take(rows, 0, field, "clip")
 
     def __len__(self) -> int:
         return int(self.starts[len(self.starts) - 1])
 
     def read(self, indices: np.ndarray) -> PyTree:
-        cache = ChunkCache.current()
-        # Each thread holds one more chunk while it copies that into the whole array.
-        in_transit = (self.chunk_rows or 0) * self._row_bytes * usable_cores()
-        fits = cache.has_room_for_all_of(self, self.decoded_bytes)
-        read = self._read_whole if fits and in_transit <= cache.limit // 4 else self._read_by_chunk
-        fields = read(cache, indices) if len(indices) else self._empty(0)
-        cache.count(used=len(indices) * self._row_bytes)
+        return self.gather(indices, Reading.current())
+
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
+        return narrow_all(self.gather(indices, reading), spec)
+
+    def gather(self, indices: np.ndarray, reading: Reading) -> PyTree:
+        """`read`, with what a loader lends for it."""
+        fields, cache = self._empty(0), reading.chunks
+        if len(indices):
+            # Each thread holds one more chunk while it copies that into the whole array.
+            in_transit = (self.chunk_rows or 0) * self._row_bytes * usable_cores()
+            whole = cache and cache.whole(self, self.decoded_bytes, self._room_for_all, in_transit)
+            fields = (
+                self._from_whole(*whole, indices, reading)
+                if whole
+                else self._by_chunk(indices, reading)
+            )
         return jax.tree.unflatten(self._structure, fields)
 
-    def _read_whole(self, cache: ChunkCache, indices: np.ndarray) -> list[np.ndarray]:
+    def chunk_of(self, indices: np.ndarray) -> np.ndarray:
+        if self._even:
+            return indices // (self.chunk_rows or 1)
+        return np.searchsorted(self.starts, indices, "right") - 1
+
+    def _room_for_all(self) -> tuple[list[np.ndarray], np.ndarray]:
+        return self._empty(len(self)), np.zeros(len(self.starts) - 1, bool)
+
+    def _from_whole(
+        self, fields: list[np.ndarray], filled: np.ndarray, indices: np.ndarray, reading: Reading
+    ) -> list[np.ndarray]:
         """With every chunk in its place in one array, a read is a single gather."""
-
-        def allocate() -> tuple[list[np.ndarray], np.ndarray]:
-            return self._empty(len(self)), np.zeros(len(self.starts) - 1, bool)
-
-        fields, filled = cache.fetch_lasting((self, "whole"), allocate, self.decoded_bytes)
 
         def fill(chunk: int) -> None:
             if not filled[chunk]:  # Another thread may have been faster.
@@ -121,56 +128,68 @@ class Chunked(Table):
                 filled[chunk] = True
 
         def fill_once(chunk: int) -> None:
-            cache.once((id(filled), chunk), functools.partial(fill, chunk))
+            assert reading.chunks is not None
+            reading.chunks.fetch((id(filled), chunk), functools.partial(fill, chunk), size=0)
 
         if not filled.all():
-            chunks = self._chunks_of(indices)
-            missing = np.unique(chunks[~filled[chunks]]).tolist()
-            self.side_by_side(fill_once, missing, sum(map(self._chunk_bytes, missing)))
+            chunks = self.chunk_of(indices)
+            _, missing = sort_into_groups(chunks[~filled[chunks]])
+            self._decode_each(fill_once, [chunk for chunk, _ in missing], reading)
         return [take_rows(field, indices) for field in fields]
 
-    def _read_by_chunk(self, cache: ChunkCache, indices: np.ndarray) -> list[np.ndarray]:
+    def _by_chunk(self, indices: np.ndarray, reading: Reading) -> list[np.ndarray]:
         """Gathers the rows chunk by chunk, and then puts them in the order of `indices`."""
-        chunks = self._chunks_of(indices)
+        chunks, cache = self.chunk_of(indices), reading.chunks
         by_chunk, groups = sort_into_groups(chunks)
-        within = (indices - self.starts[chunks])[by_chunk]
-        fields = self._empty(len(indices))
+        within = indices - self.starts[chunks]
+        within = within if by_chunk is None else within[by_chunk]
+        fields, parts = self._empty(len(indices)), dict(groups)
 
         def gather(decoded: list[np.ndarray], part: slice) -> None:
             for field, rows in zip(fields, decoded, strict=True):
                 # The row numbers are valid, so "clip" only spares NumPy a second buffer.
                 rows.take(within[part], 0, field[part], "clip")
 
-        missing = []
-        cached = cache.get_each([(self, chunk) for chunk, _ in groups])
-        for group, decoded in zip(groups, cached, strict=True):
-            if decoded is None:
-                missing.append(group)
-            else:
-                gather(decoded, group[1])
-        del cached, decoded  # They may have to make room now.
+        def share(chunk: int) -> float:
+            return (parts[chunk].stop - parts[chunk].start) / self._length_of(chunk)
 
-        # If not all fit, those of the latest rows stay, as the likeliest to be needed again.
-        missing.sort(key=lambda group: by_chunk[group[1].stop - 1])
-        sizes = [self._chunk_bytes(chunk) + _ENTRY_BYTES for chunk, _ in missing]
-        fits_in_cache = np.cumsum(sizes[::-1])[::-1] <= cache.limit
-
-        def load(number: int) -> None:
-            chunk, part = missing[number]
-            if fits_in_cache[number]:
+        def load(chunk: int) -> None:
+            part, size = parts[chunk], self._length_of(chunk) * self._row_bytes
+            # A chunk of which every row is taken now will not be needed for an epoch.
+            if cache and reading.keeps_chunks and share(chunk) != 1 and size <= cache.limit:
                 decode = functools.partial(self._decoded, chunk)
-                gather(cache.fetch((self, chunk), decode, sizes[number]), part)
-                return
-            found = jax.tree.leaves(self.decode_rows(chunk, within[part]))
-            for field, rows in zip(fields, found, strict=True):
-                field[part] = rows
+                gather(cache.fetch((self, chunk), decode, size + _ENTRY_BYTES), part)
+            else:
+                self.decode_rows(chunk, within[part], [field[part] for field in fields])
 
-        if missing:
-            self.side_by_side(load, range(len(missing)), sum(sizes))
-            cache.count(decoded=sum(sizes) - _ENTRY_BYTES * len(sizes))
+        missing = list(parts)
+        if cache:
+            cached = dict(zip(parts, cache.get_each([(self, x) for x in parts]), strict=True))
+            missing = [chunk for chunk in parts if cached[chunk] is None]
+            while cached:  # Each is let go, since it may have to make room.
+                chunk, decoded = cached.popitem()
+                if decoded is not None:
+                    gather(decoded, parts[chunk])
+            del decoded
+        self._decode_each(load, missing, reading)
+        if cache and reading.keeps_chunks:
+            cache.note_read(self, {(self, x): share(x) for x in parts})
+        if by_chunk is None:
+            return fields
         as_asked = np.empty_like(by_chunk)
         as_asked[by_chunk] = np.arange(len(by_chunk))
         return [take_rows(field, as_asked) for field in fields]
+
+    def _decode_each(
+        self, work: Callable[[int], None], chunks: list[int], reading: Reading
+    ) -> None:
+        if chunks:
+            started, numbers = time.perf_counter(), np.array(chunks)
+            size = int((self.starts[numbers + 1] - self.starts[numbers]).sum()) * self._row_bytes
+            # More threads than cores are for storage that mostly waits, however small a chunk is.
+            is_worth_them = size >= _BYTES_WORTH_THREADS or self.threads > usable_cores()
+            reading.side_by_side(work, chunks, self.threads if is_worth_them else 1)
+            reading.decodings.append((time.perf_counter() - started, size))
 
     def _decoded(self, chunk: int) -> list[np.ndarray]:
         """The fields of `decode`, checked, since a short chunk would give wrong rows silently."""
@@ -189,13 +208,8 @@ class Chunked(Table):
             )
         return fields
 
-    def _chunks_of(self, indices: np.ndarray) -> np.ndarray:
-        if self._even:
-            return indices // (self.chunk_rows or 1)
-        return np.searchsorted(self.starts, indices, "right") - 1
-
-    def _chunk_bytes(self, chunk: int) -> int:
-        return int(self.starts[chunk + 1] - self.starts[chunk]) * self._row_bytes
+    def _length_of(self, chunk: int) -> int:
+        return int(self.starts[chunk + 1] - self.starts[chunk])
 
     def _empty(self, count: int) -> list[np.ndarray]:
         return [np.empty((count, *x.shape), x.dtype) for x in self._fields]

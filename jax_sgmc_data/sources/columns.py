@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree, field_path, narrow, row_bytes
-from jax_sgmc_data.orders.keys import Seeds
 from jax_sgmc_data.sources.choice import Matrix, exactly, matrix_width, refuse_codes, refuse_whole
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import CHEAP_BYTES, Table, slabs
 
 
@@ -61,7 +61,7 @@ class Storage(Protocol):
 
     decoded_bytes: int
 
-    def read(self, indices: np.ndarray) -> Any: ...
+    def gather(self, indices: np.ndarray, reading: Reading) -> Any: ...
 
 
 class Member(Column):
@@ -78,7 +78,7 @@ class Member(Column):
         """This field, from the rows that its storage gave."""
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        return self.extract(self.storage.read(indices))
+        return self.extract(self.storage.gather(indices, Reading()))
 
     def storages(self) -> list[Storage]:
         return [self.storage]
@@ -110,7 +110,9 @@ class MatrixColumn(Column):
                     exactly(part.name, part.take(indices), matrix.dtype)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        return self.take_from({each: each.read(indices) for each in self.storages()}, indices)
+        return self.take_from(
+            {each: each.gather(indices, Reading()) for each in self.storages()}, indices
+        )
 
     def storages(self) -> list[Storage]:
         return list(dict.fromkeys(each for part in self._parts for each in part.storages()))
@@ -192,6 +194,9 @@ class Columns(Table):
         }
         self._storages = list(dict.fromkeys(x for c in self._columns for x in c.storages()))
         self.decoded_bytes = sum(storage.decoded_bytes for storage in self._storages)
+        self.threads = max(
+            (getattr(x, "threads", self.threads) for x in self._storages), default=self.threads
+        )
         self.on_device = all(column.on_device for column in self._columns)
         self.first_rows = min(filter(None, (c.first_rows for c in self._columns)), default=None)
         chunked = [column for column in self._columns if column.chunk_rows]
@@ -204,16 +209,14 @@ class Columns(Table):
         return self._length
 
     def read(self, indices: np.ndarray) -> PyTree:
-        found = {storage: storage.read(indices) for storage in self._storages}
-        return jax.tree.map(lambda column: column.take_from(found, indices), self.tree)
+        return self.read_as(indices, self.spec, Reading())
 
-    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
-        return jax.tree.map(
-            lambda column, rows, field: narrow(column.name, rows, field.dtype),
-            self.tree,
-            self.read(indices),
-            spec,
-        )
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
+        found = {storage: storage.gather(indices, reading) for storage in self._storages}
+        fields, structure = jax.tree.flatten(spec)
+        pairs = zip(self._columns, fields, strict=True)
+        rows = [narrow(x.name, x.take_from(found, indices), field.dtype) for x, field in pairs]
+        return jax.tree.unflatten(structure, rows)
 
     def check_fits(self, spec: PyTree) -> None:
         for column, field in zip(self._columns, jax.tree.leaves(spec), strict=True):

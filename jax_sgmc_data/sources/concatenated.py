@@ -8,26 +8,38 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree, row_bytes
-from jax_sgmc_data.orders.keys import Seeds
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import CHEAP_BYTES, Derived, Table
 
 
-def sort_into_groups(labels: np.ndarray) -> tuple[np.ndarray, list[tuple[int, slice]]]:
-    """The places that sort `labels`, and each distinct label with its part of those places."""
-    if not len(labels):
-        return np.zeros(0, np.int64), []
+def sorting(labels: np.ndarray) -> np.ndarray:
+    """The places that sort integers below 2**31, with equal ones in their order."""
     low = labels.min()
-    # NumPy sorts 16-bit numbers by radix, several times as fast.
-    keys = (labels - low).astype(np.uint16) if labels.max() - low < 2**16 else labels
-    places = np.argsort(keys, kind="stable")
-    edges = [0, *(np.flatnonzero(np.diff(keys[places])) + 1).tolist(), len(labels)]
-    distinct = labels[places[edges[:-1]]].tolist()
+    if labels.max() - low < 2**16:  # NumPy sorts 16-bit numbers by radix, several times as fast.
+        return np.argsort((labels - low).astype(np.uint16), kind="stable")
+    keys = labels.astype(np.int64)
+    keys <<= 32
+    keys += np.arange(len(keys), dtype=np.uint32)
+    keys.sort()
+    keys &= 2**32 - 1
+    return keys
+
+
+def sort_into_groups(labels: np.ndarray) -> tuple[np.ndarray | None, list[tuple[int, slice]]]:
+    """The places that sort `labels`, or None if they are sorted, and each label with its part."""
+    if not len(labels):
+        return None, []
+    places = None if (labels[1:] >= labels[:-1]).all() else sorting(labels)
+    labels = labels if places is None else labels[places]
+    edges = [0, *(np.flatnonzero(labels[1:] != labels[:-1]) + 1).tolist(), len(labels)]
+    distinct = labels[edges[:-1]].tolist()
     return places, list(zip(distinct, map(slice, edges, edges[1:]), strict=True))
 
 
 def places_of_each(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Each distinct label, in ascending order, with the places at which it stands."""
     places, groups = sort_into_groups(labels)
+    places = np.arange(len(labels)) if places is None else places
     return ((label, places[part]) for label, part in groups)
 
 
@@ -130,26 +142,26 @@ class Concatenated(Derived):
         """The number of rows in each of `parts`."""
         return np.diff(self._starts)
 
-    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
         rows = jax.tree.map(lambda x: np.empty((len(indices), *x.shape), x.dtype), spec)
         fields = jax.tree.leaves(rows)
         for part, places in places_of_each(np.searchsorted(self._starts, indices, "right") - 1):
             local = indices[places] - self._starts[part]
-            found = self.parts[part].read_as(local, spec, seeds and seeds.of(places))
+            found = self.parts[part].read_as(
+                local, spec, reading.with_seeds(reading.seeds and reading.seeds.of(places))
+            )
             for field, values in zip(fields, jax.tree.leaves(found), strict=True):
                 field[places] = values
         return rows
 
-    def storage_order(self) -> np.ndarray | None:
-        orders = [part.storage_order() for part in self.parts]
-        if all(order is None for order in orders):
-            return None
-        return np.concatenate(
-            [
-                start + (np.arange(len(part)) if order is None else order)
-                for start, part, order in zip(self._starts, self.parts, orders, strict=False)
-            ]
-        )
+    def chunk_of(self, indices: np.ndarray) -> np.ndarray:
+        chunks = np.empty_like(indices)
+        for part, places in places_of_each(np.searchsorted(self._starts, indices, "right") - 1):
+            start, length = self._starts[part], len(self.parts[part])
+            own = self.parts[part].chunk_of(indices[places] - start)
+            # A view of a longer table may have more chunks than rows, which then share a number.
+            chunks[places] = start + own % length
+        return chunks
 
     def gaps(self) -> np.ndarray:
         starts = zip(self._starts, self.parts, strict=False)

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jax_sgmc_data.base.forks import PerProcess
+from jax_sgmc_data.sources.pages import fetching
 
 T = TypeVar("T")
 
@@ -110,9 +111,26 @@ class File:
         """The array that is stored at `offset`, through a memory map."""
         return np.ndarray(shape, dtype, self.handle("map", _map), offset, **layout)
 
+    def mapped_items(self, offsets: np.ndarray, size: int) -> np.ndarray:
+        """The `size` bytes at each of the `offsets`, as one item each."""
+        with fetching(self.handle("map", _map), len(offsets), lambda some: (offsets[some], size)):
+            # Item i of this view is the `size` bytes from byte i on.
+            shape, item = (self.size - size + 1,), np.dtype((np.void, size))
+            return self.mapped(0, shape, item, strides=(1,))[offsets]
+
+    def mapped_runs(self, offsets: np.ndarray, sizes: np.ndarray) -> bytes:
+        """The bytes at each offset and of each size, end to end."""
+        memory = self.handle("map", _map)
+        with fetching(memory, len(offsets), lambda some: (offsets[some], sizes[some])):
+            runs = map(slice, offsets.tolist(), (offsets + sizes).tolist())
+            return b"".join(map(memoryview(memory).__getitem__, runs))
+
     def read(self, offset: int, size: int) -> bytes:
         """The bytes at `offset`. Any number of threads may read at once."""
-        return self.read_each([offset], [size])[0]
+        descriptor = self.handle("descriptor", _Descriptor)
+        if len(piece := os.pread(descriptor.number, size, offset)) != size:
+            raise OSError(f"{self.name} gave fewer bytes than it should hold")
+        return piece
 
     def read_each(self, offsets: list[int], sizes: list[int]) -> list[bytes]:
         """`read` for each offset and size."""

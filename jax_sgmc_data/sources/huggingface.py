@@ -18,6 +18,7 @@ from jax_sgmc_data.base.fields import describe, native
 from jax_sgmc_data.base.padding import check_lengths
 from jax_sgmc_data.sources.arrow import ArrowColumn, ArrowRows, MaskColumn, is_list, is_text
 from jax_sgmc_data.sources.columns import Column, Columns, Member
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import FIRST_ROWS_FROM_PYTHON
 
 # Each call rewrites the tokenizer's settings. It spreads a batch over the cores by itself.
@@ -276,7 +277,7 @@ class Tokens:
         self._tokenizer = copy.deepcopy(tokenizer)
         self.fields = list(self._encode(np.zeros(1, np.int64)))
 
-    def read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+    def gather(self, indices: np.ndarray, reading: Reading) -> dict[str, np.ndarray]:
         """Each of `fields` for the rows at `indices`."""
         found = self._encode(indices) if len(indices) else {key: [] for key in self.fields}
         return {

@@ -1,6 +1,7 @@
 """Image files as a table: which files there are, and how each becomes an array of one size."""
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Collection, Iterator
@@ -11,14 +12,13 @@ import numpy as np
 
 from jax_sgmc_data.base.arguments import one_of
 from jax_sgmc_data.base.extras import import_extra
-from jax_sgmc_data.base.fields import PyTree
+from jax_sgmc_data.base.fields import PyTree, narrow_all
 from jax_sgmc_data.base.frozen import replaced
-from jax_sgmc_data.base.sizes import centered, height_and_width
-from jax_sgmc_data.sources.chunk_cache import ChunkCache
+from jax_sgmc_data.base.image_sizes import centered, height_and_width
 from jax_sgmc_data.sources.files import expand_paths, natural_order
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import FIRST_ROWS_FROM_PYTHON, Table, read_once_each
 from jax_sgmc_data.sources.stamps import ABSENT, check_stamp, stamp
-from jax_sgmc_data.workers.threads import usable_cores
 
 # Pillow's own list would also take in HDF5, PDF and video files. It needs a plugin for the last
 # three, and a photo that cannot be decoded must be an error, not a file that is passed over.
@@ -159,8 +159,13 @@ class Images(Table):
         return len(self._paths)
 
     def read(self, indices: np.ndarray) -> PyTree:
-        rows = {"image": read_once_each(self._images, indices)}
-        return rows if self._labels is None else rows | {"label": self._labels[indices]}
+        return self.read_as(indices, self.spec, Reading())
+
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
+        rows = {"image": read_once_each(functools.partial(self._images, reading), indices)}
+        return narrow_all(
+            rows if self._labels is None else rows | {"label": self._labels[indices]}, spec
+        )
 
     def witness(self) -> np.ndarray:
         return self._stamps
@@ -168,7 +173,7 @@ class Images(Table):
     def only(self, fields: Collection[int]) -> Table:
         return self if 0 in fields else replaced(self, _skips_images=True)
 
-    def _images(self, indices: np.ndarray) -> np.ndarray:
+    def _images(self, reading: Reading, indices: np.ndarray) -> np.ndarray:
         images = np.zeros((len(indices), *self.spec["image"].shape), np.uint8)
         if self._skips_images:
             return images
@@ -176,7 +181,7 @@ class Images(Table):
         def fill(place: int) -> None:
             images[place] = self._image(int(indices[place]))
 
-        ChunkCache.current().threads.for_each(fill, range(len(indices)), usable_cores() - 1)
+        reading.side_by_side(fill, range(len(indices)), self.threads)
         return images
 
     def _image(self, row: int) -> np.ndarray:

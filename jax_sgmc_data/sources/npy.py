@@ -15,7 +15,7 @@ import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree, native, unsupported
 from jax_sgmc_data.base.log import log
-from jax_sgmc_data.sources.arrays import ArrayColumn, take_rows
+from jax_sgmc_data.sources.arrays import ArrayColumn, take_mapped_rows
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.files import OTHER_READERS, File
 from jax_sgmc_data.sources.source import CHEAP_BYTES
@@ -61,7 +61,7 @@ class MappedColumn(Column):
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         with self._stored.file.unchanged(self.name):
-            rows = take_rows(self._stored.view(self._members), indices)
+            rows = take_mapped_rows(self._stored.view(self._members), indices)
         return rows.astype(self.spec.dtype, copy=False)
 
     def witness(self) -> Any:

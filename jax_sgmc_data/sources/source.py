@@ -11,8 +11,9 @@ import numpy as np
 from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.fields import PyTree, narrow_all, row_bytes
 from jax_sgmc_data.base.frozen import replaced
-from jax_sgmc_data.orders.keys import Seeds
 from jax_sgmc_data.sources.chunk_cache import ChunkCache
+from jax_sgmc_data.sources.reading import Reading
+from jax_sgmc_data.workers.threads import usable_cores
 
 _SLAB_BYTES = 2**24
 # What a row costs beside its values when Python handles it on its own.
@@ -70,6 +71,9 @@ class Table(abc.ABC):
         decoded_bytes: The size of the rows that have to be decoded, and so are worth caching.
         random_maps: How many random maps run on the host. If any do, reads need `seeds`.
         on_device: Whether all the rows are JAX arrays.
+        is_in_order: Whether the rows are numbered in the order in which they are stored.
+        is_scattered: Whether one row needs chunks from all over, so that no order reads well.
+        threads: How many threads are worth reading it at once.
         first_rows: If rows may be slow to make, the most that a first batch should wait for.
         categories: For each field of codes, by its `field_path`, what each code stands for.
         headings: For each field that has them, the names along a row's first axis.
@@ -84,6 +88,9 @@ class Table(abc.ABC):
     decoded_bytes: int = 0
     random_maps: int = 0
     on_device: bool = False
+    is_in_order: bool = True
+    is_scattered: bool = False
+    threads: int = usable_cores()
     first_rows: int | None = None
     categories: Mapping[str, tuple[Any, ...]] = types.MappingProxyType({})
     headings: Mapping[str, tuple[Any, ...]] = types.MappingProxyType({})
@@ -98,8 +105,8 @@ class Table(abc.ABC):
     def read(self, indices: np.ndarray) -> PyTree:
         """The rows at `indices`, a vector of valid int64 row numbers."""
 
-    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
-        """`read`, converted to the types of `spec`."""
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
+        """`read`, converted to the types of `spec`, with what a loader lends for it."""
         return narrow_all(self.read(indices), spec)
 
     def check_fits(self, spec: PyTree) -> None:
@@ -108,9 +115,12 @@ class Table(abc.ABC):
     def close(self) -> None:
         """Closes files. They reopen on the next read."""
 
-    def storage_order(self) -> np.ndarray | None:
-        """The row numbers in the order that reads fastest, unless that is their own."""
-        return None
+    def chunk_of(self, indices: np.ndarray) -> np.ndarray:
+        """A number for the chunk that each row lies or begins in. They rise as chunks are stored.
+
+        They are below the number of rows that are stored. Without chunks, each row is its own.
+        """
+        return indices // self.chunk_rows if self.chunk_rows else indices
 
     def widest_row(self) -> int:
         """The most bytes that a row takes at any point of a read."""
@@ -153,6 +163,9 @@ class Derived(Table):
         self.decoded_bytes = sum(part.decoded_bytes for part in parts)
         self.random_maps = sum(part.random_maps for part in parts)
         self.on_device = all(part.on_device for part in parts)
+        self.is_in_order = all(part.is_in_order for part in parts)
+        self.is_scattered = any(part.is_scattered for part in parts)
+        self.threads = max(part.threads for part in parts)
         self.first_rows = min(filter(None, (part.first_rows for part in parts)), default=None)
         self.categories = dict(parts[0].categories)
         self.headings = dict(parts[0].headings)
@@ -161,7 +174,7 @@ class Derived(Table):
         self.caches = tuple(dict.fromkeys(folder for part in parts for folder in part.caches))
 
     @abc.abstractmethod
-    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree: ...
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree: ...
 
     @property
     def base(self) -> Table:
@@ -172,7 +185,7 @@ class Derived(Table):
         return len(self.base)
 
     def read(self, indices: np.ndarray) -> PyTree:
-        return self.read_as(indices, self.spec)
+        return self.read_as(indices, self.spec, Reading())
 
     def over(self, parts: Sequence[Table]) -> "Derived":
         """The same view or map of other parts, which have the lengths and specs of its own."""
@@ -191,15 +204,9 @@ class Derived(Table):
     def spans(self) -> list[np.ndarray]:
         return [spans for part in self.parts for spans in part.spans()]
 
-    def seeds_of_parts(self, seeds: Seeds | None) -> Iterator[Seeds | None]:
-        """Ranks the random maps of each part after those of the parts before it."""
-        for part in self.parts:
-            yield seeds
-            seeds = seeds and seeds.after(part.random_maps)
-
-    def storage_order(self) -> np.ndarray | None:
+    def chunk_of(self, indices: np.ndarray) -> np.ndarray:
         costliest = max(self.parts, key=lambda part: (part.decoded_bytes, row_bytes(part.spec)))
-        return costliest.storage_order()
+        return costliest.chunk_of(indices)
 
     def widest_row(self) -> int:
         return max(row_bytes(self.spec), *(part.widest_row() for part in self.parts))
@@ -242,12 +249,14 @@ def sweep(
 
     Given `chosen` rows, it reads only those, in that order.
     """
-    order = table.storage_order() if chosen is None else chosen
+    order = chosen
+    if chosen is None and not table.is_in_order:
+        order = np.argsort(table.chunk_of(np.arange(len(table))), kind="stable")
     chunk_bytes = (table.chunk_rows or 0) * table.widest_row()
-    chunks = ChunkCache(min(max(4 * chunk_bytes, _SLAB_BYTES), _SWEEP_CHUNK_BYTES))
+    chunks = ChunkCache(
+        min(max(4 * chunk_bytes, _SLAB_BYTES), _SWEEP_CHUNK_BYTES), table.decoded_bytes
+    )
     count = len(table if order is None else order)
     for indices in slabs(count, table.widest_row(), table.chunk_rows):
         indices = indices if order is None else order[indices]
-        with chunks.lent():
-            rows = table.read_as(indices, spec)
-        yield indices, rows
+        yield indices, table.read_as(indices, spec, Reading(chunks=chunks))

@@ -8,6 +8,7 @@ import numpy as np
 from jax_sgmc_data.base.grouping import ranges
 from jax_sgmc_data.sources.arrays import aligned_empty
 from jax_sgmc_data.sources.columns import Column, Columns, Member
+from jax_sgmc_data.sources.reading import Reading
 
 
 class Nonzeros(NamedTuple):
@@ -39,10 +40,12 @@ class CompressedRows:
                 f"{len(self.entries)} entries. Save it again."
             )
 
-    def read(self, indices: np.ndarray) -> Nonzeros:
+    def gather(self, indices: np.ndarray, reading: Reading) -> Nonzeros:
         starts = self.starts[indices]
         counts = self.starts[indices + 1] - starts
-        return Nonzeros(counts, *self.entries.read(ranges(starts, counts)))
+        return Nonzeros(
+            counts, *self.entries.read_as(ranges(starts, counts), self.entries.spec, reading)
+        )
 
 
 class SparseColumn(Member):

@@ -33,6 +33,7 @@ from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.files import File
 from jax_sgmc_data.sources.hdf5.netcdf import Watch, fill_of_type
 from jax_sgmc_data.sources.netcdf3 import check_whole
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.zarr.stores import Stored, is_zarr_array, locate
 from jax_sgmc_data.workers.pool import ProcessMap
 
@@ -275,11 +276,13 @@ class _Lazy(Chunked):
         most_rows = max(1, _MOST_CHUNK_BYTES // max(1, spec.size * spec.dtype.itemsize))
         super().__init__(name, spec, _starts(variable, dim, least_rows, most_rows))
         self._variable, self._dim, self._origin, self._worker = variable, dim, origin, worker
+        if worker:
+            self.threads = 1
         self._watch = _watch_for_unwritten(name, variable) if origin.files else None
 
-    def read(self, indices: np.ndarray) -> PyTree:
+    def gather(self, indices: np.ndarray, reading: Reading) -> PyTree:
         with self._origin.unchanged(self.name):
-            return super().read(indices)
+            return super().gather(indices, reading)
 
     def decode(self, chunk: int) -> np.ndarray:
         rows = slice(*self.starts[chunk : chunk + 2].tolist())
@@ -297,9 +300,6 @@ class _Lazy(Chunked):
         if self._watch:
             self._watch(values)
         return narrow(self.name, values, self.spec.dtype)
-
-    def threads_for(self, size: int) -> int:
-        return 1 if self._worker else super().threads_for(size)
 
     def close(self) -> None:
         if self._worker:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree, narrow_all
 from jax_sgmc_data.base.masks import masks_of, spread_over
-from jax_sgmc_data.orders.keys import Seeds
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Derived, Table
 
 T = TypeVar("T")
@@ -47,8 +47,8 @@ class _Refilled(Derived):
     def only(self, fields: object) -> Table:
         return self  # It needs the masks too.
 
-    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
-        fields, structure = jax.tree.flatten(self.base.read(indices))
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
+        fields, structure = jax.tree.flatten(self.base.read_as(indices, self.spec, reading))
         for number, mask in masks_of(self.spec).items():
             values = fields[number]
             if (is_real := spread_over(fields[mask], values)).any():

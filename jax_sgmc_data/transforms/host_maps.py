@@ -12,6 +12,7 @@ import numpy as np
 from jax_sgmc_data.base.fields import PyTree, describe, each_row, narrow_all, row_bytes
 from jax_sgmc_data.orders.keys import Seeds
 from jax_sgmc_data.sources.python_rows import first_row_and_spec, make_rows, stack_rows
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import FIRST_ROWS_FROM_PYTHON, Derived, Table, read_once_each
 from jax_sgmc_data.transforms.views import Lookup, Selection, rows_at
 from jax_sgmc_data.workers.pool import ProcessMap
@@ -65,7 +66,7 @@ class HostMap(Derived):
         def first_results() -> list[PyTree]:
             if isinstance(table, HostMap):
                 return new.results(jax.tree.map(np.array, table.first_row), first, seeds)
-            return new.results(table.read_as(first, table.spec, seeds), first, seeds)
+            return new.results(table.read_as(first, table.spec, Reading(seeds)), first, seeds)
 
         self.first_row, self.spec = first_row_and_spec(name, len(table), first_results)
         new.spec = self.spec
@@ -92,11 +93,13 @@ class HostMap(Derived):
         self.is_mapped = True
         self.first_rows = FIRST_ROWS_FROM_PYTHON
 
-    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
         def mapped(indices: np.ndarray) -> PyTree:
-            rows = self.base.read_as(indices, self.base.spec, seeds)
+            rows = self.base.read_as(indices, self.base.spec, reading)
             for each, numbers in zip(self.maps, self._numbers(indices), strict=True):
-                rows = stack_rows(each.name, each.results(rows, numbers, seeds), numbers, each.spec)
+                rows = stack_rows(
+                    each.name, each.results(rows, numbers, reading.seeds), numbers, each.spec
+                )
             return rows
 
         rows = mapped(indices) if self.random_maps else read_once_each(mapped, indices)
@@ -151,8 +154,8 @@ class HostCast(Derived):
         super().__init__([base])
         self.spec = jax.tree.map(lambda x, to: jax.ShapeDtypeStruct(x.shape, to), base.spec, dtypes)
 
-    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
-        rows = self.base.read_as(indices, self.spec, seeds)
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
+        rows = self.base.read_as(indices, self.spec, reading)
         return narrow_all(rows, spec)
 
     def check_fits(self, spec: PyTree) -> None:

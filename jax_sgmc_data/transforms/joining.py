@@ -6,9 +6,9 @@ import numpy as np
 
 from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.fields import PyTree, describe, device_spec
-from jax_sgmc_data.orders.keys import Seeds
 from jax_sgmc_data.sources.concatenated import Concatenated, joint_categories
 from jax_sgmc_data.sources.held import array_table
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Derived, Table
 from jax_sgmc_data.transforms.pipeline import Pipeline
 from jax_sgmc_data.transforms.stages import NO_MAPS, OwnMaps, without_stage
@@ -100,5 +100,5 @@ class _Ranked(Derived):
         super().__init__([table])
         self.spec, self._before = table.spec, before
 
-    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
-        return self.parts[0].read_as(indices, spec, seeds and seeds.after(self._before))
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
+        return self.parts[0].read_as(indices, spec, reading.after(self._before))

@@ -14,6 +14,7 @@ from jax_sgmc_data.base.forks import check_jax_can_run
 from jax_sgmc_data.orders.keys import Seeds
 from jax_sgmc_data.sources.checked import CheckedSource
 from jax_sgmc_data.sources.held import array_table
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Derived, Table
 from jax_sgmc_data.transforms.stages import NO_MAPS, OwnMaps, Stage, TracedMaps, without_stage
 
@@ -85,7 +86,7 @@ class Pipeline:
         spec, maps = device_spec(self.table.spec), self.trace()
 
         def read(index: int) -> PyTree:
-            rows = self.table.read_as(np.array([index]), spec, Seeds.fixed(1))
+            rows = self.table.read_as(np.array([index]), spec, Reading(Seeds.fixed(1)))
             return each_row(rows if maps is None else jax.device_get(map_rows(maps, rows)))[0]
 
         return (attempt(read, index) for index in range(len(self.table)))
@@ -121,9 +122,9 @@ class _Evaluated(Derived):
         self.spec = maps.spec
         self.is_mapped = True
 
-    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
         check_jax_can_run()
-        rows = self.base.read_as(indices, device_spec(self.base.spec))
+        rows = self.base.read_as(indices, device_spec(self.base.spec), reading)
         run = functools.partial(map_rows, self._maps)
         return narrow_all(in_few_shapes(run, rows, len(indices)), spec)
 
@@ -141,9 +142,9 @@ class _FixedSeeds(Derived):
         super().__init__([table])
         self.spec = table.spec
 
-    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
         words = np.stack([indices >> 32, indices], axis=-1).astype(np.uint32)
-        return self.base.read_as(indices, spec, Seeds(words))
+        return self.base.read_as(indices, spec, reading.with_seeds(Seeds(words)))
 
 
 def in_few_shapes(compiled: Callable[[PyTree], PyTree], rows: PyTree, count: int) -> PyTree:

@@ -13,8 +13,9 @@ import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree, narrow_all, spec_of, stacked_spec
 from jax_sgmc_data.base.frozen import Frozen
-from jax_sgmc_data.orders.keys import Seeds
+from jax_sgmc_data.orders.schedule import ROW_LIMIT
 from jax_sgmc_data.orders.words import namespace
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Derived, Table
 
 
@@ -129,18 +130,20 @@ class Segmented(Derived):
             self.categories = {f"rows/{k}".rstrip("/"): x for k, x in base.categories.items()}
         stride = form.stride or len(base) // len(self)
         self.chunk_rows = base.chunk_rows and max(1, base.chunk_rows // stride)
+        self.is_scattered |= bool(base.decoded_bytes) and not base.is_in_order
+        self.is_in_order = True  # If its base is not, no other order is better.
         self.first_rows = base.first_rows and max(1, base.first_rows // form.length)
 
     def __len__(self) -> int:
         return self.cuts.row_count
 
-    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
-        if seeds is not None:
-            seeds = seeds.within_window(self.cuts.form.length)
-            seeds = seeds._replace(words=seeds.words.reshape(-1, 2))
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
+        if reading.seeds:
+            seeds = reading.seeds.within_window(self.cuts.form.length)
+            reading = reading.with_seeds(seeds._replace(words=seeds.words.reshape(-1, 2)))
 
         def elements_at(places: np.ndarray) -> PyTree:
-            rows = self.base.read_as(places.ravel(), self.element_spec(spec), seeds)
+            rows = self.base.read_as(places.ravel(), self.element_spec(spec), reading)
             return jax.tree.map(lambda x: x.reshape(*places.shape, *x.shape[1:]), rows)
 
         rows = self.cuts.take(indices, elements_at)
@@ -169,8 +172,8 @@ class Segmented(Derived):
         """The first and the last element of each row."""
         return self.cuts.ends(np.arange(len(self)))
 
-    def storage_order(self) -> None:
-        return None
+    def chunk_of(self, indices: np.ndarray) -> np.ndarray:
+        return self.base.chunk_of(self.cuts.ends(indices)[:, 0]) % ROW_LIMIT
 
     def widest_row(self) -> int:
         flags = 2 * self.cuts.form.padded

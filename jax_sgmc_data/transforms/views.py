@@ -10,10 +10,11 @@ from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.base.frozen import replaced
 from jax_sgmc_data.orders.hashing import Domain
-from jax_sgmc_data.orders.keys import Seeds, seed_key
+from jax_sgmc_data.orders.keys import seed_key
 from jax_sgmc_data.orders.permutation import permute
 from jax_sgmc_data.orders.schedule import ROW_LIMIT
 from jax_sgmc_data.orders.words import unpack
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Derived, Table, slabs
 
 
@@ -92,12 +93,13 @@ class Selection(Derived):
             base = base.base
         super().__init__([base], fingerprint)
         self.rows, self.spec = rows, base.spec
+        self.is_in_order = base.is_in_order and _rise(rows)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
-        return self.base.read_as(rows_at(self.rows, indices), spec, seeds)
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
+        return self.base.read_as(rows_at(self.rows, indices), spec, reading)
 
     def check_fits(self, spec: PyTree) -> None:
         try:
@@ -106,7 +108,7 @@ class Selection(Derived):
             # The view may leave out the rows that do not fit.
             for indices in slabs(len(self), self.widest_row(), None):
                 if not self.random_maps:
-                    self.read_as(indices, spec)
+                    self.read_as(indices, spec, Reading())
 
     def gaps(self) -> np.ndarray:
         if not len(gaps := self.base.gaps()):
@@ -120,12 +122,14 @@ class Selection(Derived):
     def _all_rows(self) -> np.ndarray:
         return rows_at(self.rows, np.arange(len(self)))
 
-    def storage_order(self) -> np.ndarray | None:
-        order = self.base.storage_order()
-        if order is None and isinstance(self.rows, range):
-            return None
-        places = self._all_rows()
-        return np.argsort(places if order is None else np.argsort(order)[places], kind="stable")
+    def chunk_of(self, indices: np.ndarray) -> np.ndarray:
+        return self.base.chunk_of(rows_at(self.rows, indices))
+
+
+def _rise(rows: Lookup) -> bool:
+    if isinstance(rows, np.ndarray):
+        return bool((rows[1:] >= rows[:-1]).all())
+    return _rise(rows.among) if isinstance(rows, AllBut) else isinstance(rows, range)
 
 
 class Zipped(Derived):
@@ -134,15 +138,20 @@ class Zipped(Derived):
     def __init__(self, parts: Sequence[Table], fingerprint: str | None = None) -> None:
         super().__init__(parts, fingerprint)
         self.spec = tuple(part.spec for part in parts)
+        decoded = [part for part in parts if part.decoded_bytes]
+        self.is_scattered |= len(decoded) > 1 and not all(part.is_in_order for part in decoded)
         self.categories = {
             f"{number}/{name}".rstrip("/"): labels
             for number, part in enumerate(parts)
             for name, labels in part.categories.items()
         }
 
-    def read_as(self, indices: np.ndarray, spec: PyTree, seeds: Seeds | None = None) -> PyTree:
-        branches = zip(self.parts, spec, self.seeds_of_parts(seeds), strict=True)
-        return tuple(part.read_as(indices, wanted, own) for part, wanted, own in branches)
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
+        branches = []
+        for part, wanted in zip(self.parts, spec, strict=True):
+            branches.append(part.read_as(indices, wanted, reading))
+            reading = reading.after(part.random_maps)
+        return tuple(branches)
 
     def check_fits(self, spec: PyTree) -> None:
         for part, wanted in zip(self.parts, spec, strict=True):

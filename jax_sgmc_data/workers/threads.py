@@ -7,11 +7,12 @@ they hold up the interpreter's exit for as long as a read takes.
 import atexit
 import collections
 import contextvars
+import dataclasses
 import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -110,6 +111,39 @@ class Threads:
             if future.set_running_or_notify_cancel():
                 fulfil(future, work)
             del future, work  # An idle thread must not keep a result or a source alive.
+
+
+@dataclasses.dataclass
+class _Entry:
+    answer: Future[Any]
+    claims: int = 0
+
+
+class SharedCalls:
+    """Computes once what several callers are known to ask for at about the same time."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: dict[Hashable, _Entry] = {}
+
+    def get(self, request: Hashable, callers: int, compute: Callable[[], Any]) -> Any:
+        """`compute()`, which is kept until `callers` have asked for it."""
+        with self._lock:
+            entry = self._entries.setdefault(request, _Entry(Future()))
+            entry.claims += 1
+            first = entry.claims == 1
+            if entry.claims >= callers:
+                del self._entries[request]
+            # Devices that run different chains leave answers that not everyone comes for.
+            while len(self._entries) > callers:
+                del self._entries[next(iter(self._entries))]
+        if first:
+            fulfil(entry.answer, compute)
+        return entry.answer.result()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
 
 
 def fulfil(future: Future[T], work: Callable[[], T]) -> None:

@@ -1,6 +1,5 @@
 """Every loader, order and loop compiles, and calls the host in a way that the target has."""
 
-import dataclasses
 import re
 
 import jax
@@ -12,9 +11,9 @@ from jax.experimental.buffer_callback import buffer_callback
 
 import jax_sgmc_data as jsd
 from jax_sgmc_data.loaders import loops as library_loops
+from jax_sgmc_data.loaders.delivery import cut_and_map
 from jax_sgmc_data.loaders.device_rows import Sparse
 from jax_sgmc_data.loaders.loader import plan_and_store
-from jax_sgmc_data.loaders.store import fetch_each
 from jax_sgmc_data.orders.schedule import Draw
 from tests.accelerators import loops
 from tests.accelerators.loops import CHAINS, LOADERS, mesh_sharding, over_chains, table, work
@@ -167,14 +166,20 @@ def test_the_programs_that_python_drives_have_no_callback(target, on_mesh):
     def on_one_block(loader, state, done):
         plan, store = plan_and_store(loader)
         block, args = state.cache.block.unpack(), library_loops.RowArguments(None, ())
-        start = dataclasses.replace(state, cache=None), jnp.float32(0)
-        zeros, _ = library_loops.zero_sums(store, plan, work, block, args)
+        zeros, place = library_loops.zero_sums(store, plan, work, args), (state.cursor, done)
         return (
             library_loops.scan_block(
-                store, plan, loops.scan_step, start, block, done, None, thin=3
+                store,
+                plan,
+                loops.scan_step,
+                jnp.float32(0),
+                block,
+                *place,
+                (state.key, None),
+                thin=3,
             ),
-            library_loops.map_block(store, plan, work, None, block, done, args),
-            library_loops.sum_block(store, plan, work, zeros, block, done, args),
+            library_loops.map_block(store, plan, work, None, block, *place, args),
+            library_loops.sum_block(store, plan, work, zeros, block, *place, args),
         )
 
     loader = jsd.HostLoader(DATA, 8, sharding=mesh_sharding() if on_mesh else None)
@@ -186,10 +191,11 @@ def test_the_program_of_iterate_on_a_mesh(target, kind):
     def some_batches(loader, state):
         plan, store = plan_and_store(loader)
         at = plan.position(state.key, state.cursor)
-        return fetch_each(store, plan, at, length=3, wanted=Draw(True, True, True))
+        block = state.cache and jax.tree.map(lambda x: x[:3], state.cache.block.unpack())
+        return cut_and_map(store, plan, block, at, length=3, wanted=Draw(True, True, True))
 
     loader = LOADERS[kind](DATA, 8, sharding=mesh_sharding())
-    check(target, some_batches, loader, loader.init_state(0), calls_host=kind == "host")
+    check(target, some_batches, loader, loader.init_state(0), calls_host=False)
 
 
 @pytest.mark.parametrize("name", loops.OTHER_FEEDS)

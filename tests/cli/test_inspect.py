@@ -84,7 +84,8 @@ def test_fields_choose_another_table(cli, untidy):
         ({"chunks": (100, 64)}, "1MiB", "Shuffle()"),
         ({"chunks": (100, 64), "compression": "gzip"}, "8MiB", "Shuffle()"),
         ({"chunks": (2, 64), "compression": "gzip"}, "1MiB", "Shuffle()"),
-        ({"chunks": (100, 64), "compression": "gzip"}, "1MiB", "BlockShuffle(100, window="),
+        ({"chunks": (100, 64), "compression": "gzip"}, "1MiB", "Shuffle()"),
+        ({"chunks": (20, 64), "compression": "gzip"}, "100KiB", "BlockShuffle(20, window="),
     ],
 )
 def test_the_order_depends_on_what_has_to_be_decoded(cli, write, options, limit, order):
@@ -93,14 +94,16 @@ def test_the_order_depends_on_what_has_to_be_decoded(cli, write, options, limit,
 
 
 def test_the_advised_window_is_wide_and_fits_the_cache(cli, write, paste):
-    write("data.h5", {"x": np.zeros((8000, 64), np.float32)}, chunks=(100, 64), compression="gzip")
+    write(
+        "data.h5", {"x": np.zeros((80_000, 64), np.float32)}, chunks=(100, 64), compression="gzip"
+    )
     names = paste(cli.report("inspect data.h5 --memory_limit=1MiB")["code"])
     with warnings.catch_warnings(record=True, action="always") as seen:
         with names["loader"] as loader:
             index = draw(loader, 500)[1].index
         assert not seen
         with jsd.HostLoader(names["data"], 32, memory_limit=2**20) as loader:
-            draw(loader, 50)
+            draw(loader, 300)
         assert "decodes" in str(seen[0].message)
     assert len(np.unique(index[:10] // 100)) >= 2**20 // 4 // 25_600
 

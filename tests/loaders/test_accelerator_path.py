@@ -214,27 +214,46 @@ def test_a_loop_outside_jit_needs_no_callback(loop, on_mesh, callbacks):
 
 @each_loop
 def test_a_loop_outside_jit_sends_the_next_block_while_this_one_computes(loop, monkeypatch):
-    sent, changed, device_put = set(), threading.Condition(), jax.device_put
-    overlapped = []
+    events, device_put, array_type = [], jax.device_put, type(jnp.zeros(0))
+    wait = array_type.block_until_ready
 
     def sending(tree, *args, **options):
         if hasattr(tree, "rows"):
-            with changed:
-                sent.update(tree.rows["y"].ravel().tolist())
-                changed.notify_all()
+            events.append("send")
         return device_put(tree, *args, **options)
 
-    def wait_for_the_next_block(rows):
-        rows = np.asarray(rows)
-        if rows[0] % 24 == 20 and rows[0] < 72:  # A block's last batch, with a block to come.
-            with changed:
-                overlapped.append(changed.wait_for(lambda: rows[0] + 4 in sent, timeout=20))
-        return rows
-
-    def compute(rows):
-        return jax.pure_callback(wait_for_the_next_block, rows, rows, vmap_method="expand_dims")
-
     monkeypatch.setattr(jax, "device_put", sending)
+    monkeypatch.setattr(array_type, "block_until_ready", lambda x: events.append("wait") or wait(x))
     with jsd.HostLoader(DATA, 4, order=jsd.Sequential(), cached_batches=6) as loader:
-        assert loop(loader, compute) == DATA["y"].sum()
-    assert overlapped == [True] * 3
+        assert loop(loader, jnp.negative) == -DATA["y"].sum()
+    assert events == ["send", *["send", "wait"] * 3, "wait"]
+
+
+@pytest.mark.parametrize("kind", [jsd.HostLoader, jsd.DeviceLoader])
+@pytest.mark.parametrize("options", [{}, {"chains": 3, "count": 2, "burn_in": 7, "thin": 5}])
+def test_a_run_discards_the_steps_that_fill_up_a_leg(kind, options, tmp_path):
+    def step(carry, batch, info, key):
+        carry = {"sum": carry["sum"] + batch["y"].sum(), "key": key}
+        return carry, (carry["sum"], jnp.where(carry["sum"] < 0, jnp.nan, 0.0))
+
+    shape = (3,) if options else ()
+    start = {"sum": jnp.zeros(shape, int), "key": jax.random.split(jax.random.key(0), shape)}
+    loader = kind(DATA, 4)
+    for steps in (1, 30, 157):
+        found = jsd.run(loader, step, start, tmp_path, steps=steps, **options)
+    with jax.default_device(jax.devices("cpu")[0]):
+        wanted = jsd.run(kind(DATA, 4), step, start, steps=157, **options)
+    assert_same(found.samples, wanted.samples)
+    assert_same(found.carry["sum"], wanted.carry["sum"])
+    assert (found.carry["key"] == wanted.carry["key"]).all()
+
+
+def test_a_run_takes_no_surplus_step_that_has_an_effect():
+    seen = []
+
+    def step(carry, batch, info, key):
+        jax.debug.callback(seen.append, carry)
+        return carry + 1, None
+
+    jsd.run(jsd.HostLoader(DATA, 4), step, jnp.int32(0), steps=3)
+    assert sorted(map(int, seen)) == [0, 1, 2]

@@ -9,6 +9,7 @@ import pytest
 
 import jax_sgmc_data as jsd
 from jax_sgmc_data.sources.chunk_cache import ChunkCache
+from jax_sgmc_data.sources.reading import Reading
 from tests.support import assert_same, draw, run_batches
 
 ROWS = 60
@@ -84,7 +85,7 @@ class SourceContract:
         table = data.__pipeline__().table
         cache = ChunkCache(table.decoded_bytes // 3 + 500, table.decoded_bytes)
         for indices in np.random.default_rng(0).integers(ROWS, size=(20, 4)):
-            with cache.lent():
+            with Reading(chunks=cache).lent():
                 assert_same(table.read(indices), self.rows(indices))
             assert cache.held <= cache.limit
 

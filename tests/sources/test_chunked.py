@@ -11,6 +11,7 @@ import pytest
 import jax_sgmc_data as jsd
 from jax_sgmc_data.sources.chunk_cache import ChunkCache
 from jax_sgmc_data.sources.chunked import Chunked
+from jax_sgmc_data.sources.reading import Reading
 from tests.support import assert_same, draw
 
 
@@ -27,7 +28,7 @@ class Numbers(Chunked):
 
 
 def read(table, cache, indices):
-    with cache.lent():
+    with Reading(chunks=cache).lent():
         return table.read(np.array(indices)).tolist()
 
 
@@ -56,7 +57,7 @@ def test_a_failed_chunk_is_named_and_tried_again():
         if faults:
             raise faults.pop()
 
-    table, cache = Numbers(before), ChunkCache(10**6)
+    table, cache = Numbers(before), ChunkCache(10**4, total=10**6)
     with pytest.raises(OSError, match=r"(?s)hiccups.*numbers, decoding rows 300 to 399"):
         read(table, cache, [301])
     assert (cache.held, read(table, cache, [301])) == (0, [301])
@@ -81,44 +82,11 @@ def test_a_users_own_format_gets_the_loaders_cache():
 
 def test_a_small_table_stays_whole_while_a_large_one_turns_over():
     decoded = []
-    small, cache = Numbers(decoded.append), ChunkCache(32_000, total=10**6)
+    small, cache = Numbers(decoded.append), ChunkCache(48_000, total=10**6)
     others = [Numbers() for _ in range(20)]  # Each is as small, but they are too many to stay.
     for other in others:
         assert read(small, cache, range(0, 1000, 100)) == list(range(0, 1000, 100))
         assert read(other, cache, [999, 0]) == [999, 0]
     assert sorted(decoded) == list(range(10))
-    assert [cache.has_room_for_all_of(x, 4000) for x in (small, *others)] == [True] + [False] * 20
-
-
-def test_a_small_table_outlasts_a_read_that_fills_the_cache_but_not_its_own_use():
-    decoded = []
-    small, cache = Numbers(decoded.append), ChunkCache(32_000, total=10**6)
-
-    def fill_the_cache():
-        for _ in range(4):  # A chunk counts as 800 bytes.
-            read(Numbers(), cache, range(0, 1000, 100))
-
-    for _ in range(3):
-        assert read(small, cache, [5]) == [5]
-        fill_the_cache()
-    assert decoded == [0]
-    fill_the_cache()
-    assert read(small, cache, [5]) == [5]
-    assert decoded == [0, 0]
+    assert cache.small_bytes == 4000
     assert cache.held <= cache.limit
-
-
-@pytest.mark.parametrize(("decoding", "step", "by_the_loop"), [(0.03, 0, True), (0, 0.03, False)])
-def test_only_a_starving_loop_reads_for_itself(decoding, step, by_the_loop):
-    threads = {}
-
-    def before(chunk):
-        threads[chunk] = threading.current_thread()
-        time.sleep(decoding)
-
-    loader = jsd.HostLoader(Numbers(before), 100, order=jsd.Sequential(), cached_batches=1)
-    with loader, loader.iterate(0, device="numpy") as batches:
-        for number, batch in enumerate(batches):
-            assert batch.tolist() == list(range(100 * number, 100 * number + 100))
-            time.sleep(step)
-    assert (threads[9] is threading.current_thread()) == by_the_loop

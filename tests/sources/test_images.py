@@ -212,7 +212,7 @@ def test_files_are_decoded_side_by_side_and_once_each(tmp_path, monkeypatch):
         both.wait()
         return original(path)
 
-    monkeypatch.setattr(images, "usable_cores", lambda: 2)
+    monkeypatch.setattr(images.Images, "threads", 2)
     monkeypatch.setattr(Image, "open", open_together)
     assert data.read([1, 0, 1, 1])["image"][:, 0, 0, 0].tolist() == [6, 5, 6, 6]
     assert len(opened) == 2

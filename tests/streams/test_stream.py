@@ -161,7 +161,7 @@ def test_blocked_prefetch_does_not_hold_up_the_exit():
         def stuck():
             yield 1
             threading.Event().wait()
-        items = iter(from_generator(stuck).prefetch(2))
+        items = iter(jsd.streams.from_generator(stuck).prefetch(2))
         print(next(items))
     """
     assert run_python(code) == "1\n"

@@ -15,6 +15,7 @@ from jax_sgmc_data.sources.hdf5.gaps import warnings_of_gaps
 from jax_sgmc_data.sources.hdf5.geometry import backing_files
 from jax_sgmc_data.sources.hdf5.handles import Origin
 from jax_sgmc_data.sources.hdf5.readers import StoredDataset
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.sparse import CompressedRows, Nonzeros, SparseColumn
 
 
@@ -87,11 +88,13 @@ class Field(Member):
 class _StoredRows(CompressedRows):
     """Copies each row's entries as one run of bytes, which spares a row number for each entry."""
 
-    def read(self, indices: np.ndarray) -> Nonzeros:
+    def gather(self, indices: np.ndarray, reading: Reading) -> Nonzeros:
         starts = self.starts[indices]
         counts = self.starts[indices + 1] - starts
         fields = self.entries.tree
-        return Nonzeros(counts, *(x.extract(x.storage.read_runs(starts, counts)) for x in fields))
+        return Nonzeros(
+            counts, *(x.extract(x.storage.read_runs(starts, counts, reading)) for x in fields)
+        )
 
 
 class SparseField(SparseColumn):

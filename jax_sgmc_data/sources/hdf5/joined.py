@@ -11,6 +11,7 @@ from jax_sgmc_data.sources.choice import exactly
 from jax_sgmc_data.sources.columns import Column, Member, Storage, joint_witness
 from jax_sgmc_data.sources.concatenated import places_of_each
 from jax_sgmc_data.sources.hdf5.scattered import Extents, SmallDatasets
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import FIRST_ROWS_FROM_PYTHON
 
 # Reading more datasets than this through h5py keeps the user waiting.
@@ -45,14 +46,14 @@ class JoinedDataset:
             self.kind_of_group[numbers] = kind
             self._first_rows[numbers] = np.cumsum(lengths) - lengths
 
-    def read(self, indices: np.ndarray) -> list[tuple[int, np.ndarray, Any]]:
+    def gather(self, indices: np.ndarray, reading: Reading) -> list[tuple[int, np.ndarray, Any]]:
         """For each kind that is needed: its number, the places of its rows, and those rows."""
         groups, within = self.groups.locate(indices)
         rows = self._first_rows[groups] + (0 if self.whole else within)
         if len(self.parts) == 1:
-            return [(0, np.arange(len(rows)), self.parts[0].read(rows))]
+            return [(0, np.arange(len(rows)), self.parts[0].gather(rows, reading))]
         return [
-            (kind, places, self.parts[kind].read(rows[places]))
+            (kind, places, self.parts[kind].gather(rows[places], reading))
             for kind, places in places_of_each(self.kind_of_group[groups])
         ]
 

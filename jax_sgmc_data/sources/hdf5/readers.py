@@ -16,7 +16,7 @@ import numpy as np
 
 from jax_sgmc_data.base.grouping import ranges
 from jax_sgmc_data.base.log import log
-from jax_sgmc_data.sources.arrays import take_rows
+from jax_sgmc_data.sources.arrays import take_mapped_rows, take_rows
 from jax_sgmc_data.sources.chunked import Chunked, EvenStarts
 from jax_sgmc_data.sources.files import File
 from jax_sgmc_data.sources.hdf5 import filters
@@ -28,6 +28,7 @@ from jax_sgmc_data.sources.hdf5.geometry import (
     is_plain,
 )
 from jax_sgmc_data.sources.hdf5.handles import Origin
+from jax_sgmc_data.sources.reading import Reading
 
 # How much h5py reads at once of a dataset that has no chunks.
 _PIECE_BYTES = 2**20
@@ -70,15 +71,17 @@ class StoredDataset:
         self.decoded_bytes = getattr(self._reader, "decoded_bytes", 0)
         self.chunk_rows = geometry.chunks[axis] if dataset.chunks or self.decoded_bytes else None
 
-    def read(self, indices: np.ndarray) -> np.ndarray:
+    def gather(self, indices: np.ndarray, reading: Reading) -> np.ndarray:
         with unchanged(self.files, self._label):
+            if isinstance(self._reader, DecodedReader):
+                return self._reader.gather(indices, reading)
             return self._reader.read(indices)
 
-    def read_runs(self, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    def read_runs(self, starts: np.ndarray, counts: np.ndarray, reading: Reading) -> np.ndarray:
         """Of a vector, `counts` entries from each of `starts` on, end to end and read-only."""
         with unchanged(self.files, self._label):
             if isinstance(self._reader, DecodedReader):
-                return self._reader.read(ranges(starts, counts))
+                return self._reader.gather(ranges(starts, counts), reading)
             return self._reader.read_runs(starts, counts)
 
     def close(self) -> None:
@@ -103,20 +106,10 @@ def unchanged(files: list[File], label: str) -> Iterator[None]:
         yield
 
 
-def mapped_items(file: File, offsets: np.ndarray, size: int) -> np.ndarray:
-    """The `size` bytes at each of the `offsets`, as one item each."""
-    # Item i of this view is the `size` bytes from byte i on.
-    shape, item = (file.size - size + 1,), np.dtype((np.void, size))
-    return file.mapped(0, shape, item, strides=(1,))[offsets]
-
-
 def _mapped_runs(
     file: File, offsets: np.ndarray, counts: np.ndarray, dtype: np.dtype
 ) -> np.ndarray:
-    memory = file.mapped(0, file.size, np.dtype(np.uint8)).data
-    ends = offsets + counts * dtype.itemsize
-    runs = map(memory.__getitem__, map(slice, offsets.tolist(), ends.tolist()))
-    return np.frombuffer(b"".join(runs), dtype)
+    return np.frombuffer(file.mapped_runs(offsets, counts * dtype.itemsize), dtype)
 
 
 class MappedReader:
@@ -126,8 +119,9 @@ class MappedReader:
         self._file, self._geometry, self._offset = file, geometry, offset
 
     def read(self, indices: np.ndarray) -> np.ndarray:
+        axis = self._geometry.axis
         array = self._file.mapped(self._offset, self._geometry.shape, self._geometry.dtype)
-        return take_rows(np.moveaxis(array, self._geometry.axis, 0), indices)
+        return take_mapped_rows(np.moveaxis(array, axis, 0) if axis else array, indices)
 
     def read_runs(self, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
         dtype = self._geometry.dtype
@@ -171,7 +165,7 @@ class MappedChunkReader:
         chunk, within = np.divmod(indices, geometry.chunks[0])
         offsets = self._offsets.take(chunk, axis=0)
         offsets += (within * size)[:, None]
-        pieces = mapped_items(self._file, offsets.ravel(), size)  # Each row's piece of each chunk.
+        pieces = self._file.mapped_items(offsets.ravel(), size)  # Each row's piece of each chunk.
         rows = pieces.view(geometry.dtype).reshape(len(indices), *counts, *piece)
         paired = [axis for i in range(1, len(counts) + 1) for axis in (i, i + len(counts))]
         rows = rows.transpose(0, *paired).reshape(
@@ -230,8 +224,15 @@ class DirectPieces:
             return self._fallback.read(geometry, chunk)  # It is unwritten, or its filters unknown.
         stored = self._file.read(offset, size)
         data = filters.decode(stored, self._fallback.codecs, skipped, geometry.chunk_bytes)
-        inside = tuple(slice(part.stop - part.start) for part in geometry.region(chunk))
-        return data.view(geometry.dtype).reshape(geometry.chunks)[inside]
+        values = data.view(geometry.dtype).reshape(geometry.chunks)
+        return values[
+            tuple(
+                [
+                    slice(n - i * size)
+                    for n, i, size in zip(geometry.shape, chunk, values.shape, strict=True)
+                ]
+            )
+        ]
 
 
 class DecodedReader(Chunked):
@@ -251,44 +252,46 @@ class DecodedReader(Chunked):
             count for axis, count in enumerate(geometry.chunk_counts) if axis != geometry.axis
         ]
         self._places = list(np.ndindex(*across))
+        if not pieces.parallel:
+            self.threads = 1
 
     def decode(self, chunk: int) -> np.ndarray:
         if len(self._places) == 1:
-            values, _ = self._piece(chunk, self._places[0])
-            return np.ascontiguousarray(values, self._geometry.dtype)
-        return self._assemble(chunk, self.starts[chunk + 1] - self.starts[chunk], slice(None))
-
-    def decode_rows(self, chunk: int, rows: np.ndarray) -> np.ndarray:
-        return self._assemble(chunk, len(rows), rows)
-
-    def threads_for(self, size: int) -> int:
-        return super().threads_for(size) if self._pieces.parallel else 1
-
-    def _assemble(self, chunk: int, count: int, rows: np.ndarray | slice) -> np.ndarray:
-        """Holds only one piece a thread in memory, however large the chunk is."""
+            return np.ascontiguousarray(self._piece(chunk, self._places[0]), self._geometry.dtype)
+        count = self.starts[chunk + 1] - self.starts[chunk]
         result = np.empty((count, *self._geometry.row_shape), self._geometry.dtype)
-
-        def add(place: tuple[int, ...]) -> None:
-            values, columns = self._piece(chunk, place)
-            _copy(result[:, *columns], values[rows])
-
-        self.side_by_side(add, self._places, len(self._places) * self._geometry.chunk_bytes)
+        self._assemble(chunk, slice(None), result)
         return result
 
-    def _piece(self, chunk: int, place: tuple[int, ...]) -> tuple[np.ndarray, tuple[slice, ...]]:
-        """A piece with its rows on axis 0, and the part of each row that it holds."""
+    def decode_rows(self, chunk: int, rows: np.ndarray, target: list[np.ndarray]) -> None:
+        if len(self._places) == 1:
+            self.decode(chunk).take(rows, 0, target[0], "clip")
+        else:
+            self._assemble(chunk, rows, target[0])
+
+    def _assemble(self, chunk: int, rows: np.ndarray | slice, result: np.ndarray) -> None:
+        """Holds only one piece in memory, however large the chunk is."""
+        axis = self._geometry.axis
+        for place in self._places:
+            region = list(self._geometry.region((*place[:axis], chunk, *place[axis:])))
+            del region[axis]
+            _copy(result[:, *region], self._piece(chunk, place)[rows])
+
+    def _piece(self, chunk: int, place: tuple[int, ...]) -> np.ndarray:
+        """A piece with its rows on axis 0."""
         axis = self._geometry.axis
         numbers = (*place[:axis], chunk, *place[axis:])
-        region = self._geometry.region(numbers)
         try:
             values = self._pieces.read(self._geometry, numbers)
         except (OSError, RuntimeError, KeyError) as error:
-            where = ", ".join(f"{part.start}:{part.stop}" for part in region)
+            where = ", ".join(
+                f"{part.start}:{part.stop}" for part in self._geometry.region(numbers)
+            )
             raise OSError(
                 f"{self.name}: the chunk [{where}] cannot be read: {error}. If the file is "
                 "corrupt, restore it from a copy."
             ) from error
-        return np.moveaxis(values, axis, 0) if axis else values, region[:axis] + region[axis + 1 :]
+        return np.moveaxis(values, axis, 0) if axis else values
 
 
 _Reader: TypeAlias = MappedReader | MappedChunkReader | DecodedReader

@@ -16,10 +16,10 @@ from jax_sgmc_data.sources.hdf5.catalog import Entry
 from jax_sgmc_data.sources.hdf5.handles import Origin
 from jax_sgmc_data.sources.hdf5.readers import (
     files_of,
-    mapped_items,
     stored_type,
     unchanged,
 )
+from jax_sgmc_data.sources.reading import Reading
 
 
 class Extents:
@@ -65,14 +65,14 @@ class ContiguousDatasets:
         self._extents, self._offsets = Extents(lengths), np.array(offsets, np.int64)
         self._row_shape, self._dtype = _row_spec(model, [])
 
-    def read(self, indices: np.ndarray) -> np.ndarray:
+    def gather(self, indices: np.ndarray, reading: Reading) -> np.ndarray:
         size = math.prod(self._row_shape) * self._dtype.itemsize
         datasets, within = self._extents.locate(indices)
         offsets = self._offsets[datasets] + within * size
         (file,) = self.files
         with file.unchanged(self._label):
             if self._memory_map:
-                items = mapped_items(file, offsets, size)
+                items = file.mapped_items(offsets, size)
             else:
                 pieces = file.read_each(offsets.tolist(), [size] * len(offsets))
                 items = np.frombuffer(bytearray().join(pieces), np.uint8)
@@ -86,6 +86,7 @@ class SmallDatasets(Chunked):
     """Datasets of any layout, at these `paths`. Each is one chunk, which h5py reads whole."""
 
     read_by = "h5py"
+    threads = 1  # h5py has one lock.
 
     def __init__(
         self,
@@ -101,9 +102,9 @@ class SmallDatasets(Chunked):
         self._origin, self._paths, self._members = origin, paths, members
         self._axis, self._codecs = model.axis, filters.filters_of(model.dataset)
 
-    def read(self, indices: np.ndarray) -> np.ndarray:
+    def gather(self, indices: np.ndarray, reading: Reading) -> np.ndarray:
         with unchanged(self.files, self.name):
-            return super().read(indices)
+            return super().gather(indices, reading)
 
     def decode(self, chunk: int) -> np.ndarray:
         label = f"{self._origin.name}:{self._paths[chunk]}"
@@ -119,9 +120,6 @@ class SmallDatasets(Chunked):
         # A writer may have added rows since the file was opened.
         length = self.starts[chunk + 1] - self.starts[chunk]
         return np.ascontiguousarray(rows[:length], self.spec.dtype)
-
-    def threads_for(self, size: int) -> int:
-        return 1  # h5py has one lock.
 
     def close(self) -> None:
         for file in self.files:

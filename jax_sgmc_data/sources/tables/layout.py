@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,7 +13,13 @@ import numpy as np
 from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.arguments import one_of
 from jax_sgmc_data.base.fields import PyTree, field_path, narrow
-from jax_sgmc_data.sources.arrow import Flattened, as_integers_if_whole, to_numbers
+from jax_sgmc_data.sources.arrow import (
+    STAGGER,
+    Flattened,
+    as_integers_if_whole,
+    side_by_side,
+    to_numbers,
+)
 from jax_sgmc_data.sources.choice import (
     Matrix,
     exactly,
@@ -24,9 +31,6 @@ from jax_sgmc_data.sources.choice import (
 from jax_sgmc_data.sources.tables.catalog import Catalog, Entry, UnevenError
 from jax_sgmc_data.sources.tables.labels import to_codes
 from jax_sgmc_data.sources.tables.schema import Kind, Leaf, Path
-
-# Rows of a matrix whose length in bytes is a power of two compete for the same cache lines.
-_STAGGER = 16
 
 
 @dataclasses.dataclass
@@ -128,7 +132,7 @@ class Layout:
         return jax.tree.map(lambda field: np.empty((count, *field.shape), field.dtype), self.spec)
 
     def decode(self, group: int, target: PyTree, rows: np.ndarray | None = None) -> PyTree:
-        """Fills `target` with a group's rows, or with some by their ascending numbers within it."""
+        """Fills `target` with a group's rows, or with some by their numbers within it."""
         if group in self._dropped:
             rows = self._kept(group) if rows is None else self._kept(group)[rows]
         arrays = jax.tree.leaves(target)
@@ -139,17 +143,18 @@ class Layout:
                 low, high = start, start + next(iter(piece.values())).row_count
                 places = None
                 if rows is not None:
-                    low, high = np.searchsorted(rows, [low, high])
-                    places = rows[low:high] - start
-                if low == high:
-                    continue
+                    slots = np.flatnonzero((rows >= low) & (rows < high))
+                    places = rows[slots] - start
+                    if not len(slots):
+                        continue
+                    low, high = slots[0], slots[-1] + 1
                 first_row = self.catalog.starts[group] + start
-                found = {
-                    path: self._dense(self._columns[path], flat, first_row, places)
-                    for path, flat in piece.items()
-                }
                 for field, array in zip(self._fields, arrays, strict=True):
-                    _store(field, found, array[low:high])
+                    if places is None or len(places) == high - low:
+                        self._store(field, piece, first_row, places, array[low:high])
+                    else:
+                        self._store(field, piece, first_row, places, some := array[slots])
+                        array[slots] = some
         return target
 
     def check_fits(self, spec: PyTree) -> None:
@@ -243,6 +248,47 @@ class Layout:
         rows[present] = exactly(column.name, values, column.spec.dtype)
         return rows, present
 
+    def _store(
+        self,
+        field: _Field,
+        piece: Mapping[Path, Flattened],
+        first_row: int,
+        places: np.ndarray | None,
+        target: np.ndarray,
+    ) -> None:
+        """Writes those of a field's columns that a piece has into its rows, `target`."""
+
+        def values(column: _Column) -> np.ndarray:
+            rows, present = self._dense(column, piece[column.leaf.path], first_row, places)
+            if field.is_mask:
+                return np.broadcast_to(True, rows.shape) if present is None else present
+            return exactly(column.name, rows, field.spec.dtype)
+
+        def sort_of(column: _Column) -> tuple[bool, Any]:
+            flat = piece.get(column.leaf.path)
+            return flat is not None, flat and not field.is_mask and flat.plain_type
+
+        if not field.is_matrix:
+            if field.columns[0].leaf.path in piece:
+                target[...] = values(field.columns[0])
+            return
+        end = 0
+        for (is_there, plain_type), neighbours in itertools.groupby(field.columns, sort_of):
+            run = list(neighbours)
+            start, end = end, end + sum(column.spec.size for column in run)
+            if plain_type:
+                rows = side_by_side([piece[column.leaf.path].values for column in run])
+                with contextlib.suppress(ValueError):  # Below, the error names its column.
+                    rows = rows if places is None else rows[places]
+                    target[:, start:end] = exactly("", rows, field.spec.dtype)
+                    continue
+            if is_there:
+                lines = np.empty((end - start, len(target) + STAGGER), target.dtype)[
+                    :, : len(target)
+                ]
+                parts = [values(x).reshape(len(target), x.spec.size).T for x in run]
+                target[:, start:end] = np.concatenate(parts, out=lines).T
+
     def _dense(
         self, column: _Column, flat: Flattened, first_row: int, places: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray | None]:
@@ -303,37 +349,3 @@ def _with_masks(tree: PyTree) -> PyTree:
             spec = jax.ShapeDtypeStruct(field.spec.shape, np.bool_)
             masked[f"{name}_mask"] = dataclasses.replace(field, spec=spec, is_mask=True)
     return masked
-
-
-def _store(field: _Field, found: Mapping[Path, tuple[Any, Any]], target: np.ndarray) -> None:
-    """Writes those of a field's columns that were `found` into its rows, `target`."""
-    run: list[np.ndarray] = []  # Neighbouring columns of single numbers, which end at `offset`.
-    offset = 0
-    for column in field.columns:
-        values = None
-        if column.leaf.path in found:
-            rows, present = found[column.leaf.path]
-            if field.is_mask:
-                values = np.broadcast_to(True, rows.shape) if present is None else present
-            else:
-                values = exactly(column.name, rows, field.spec.dtype)
-        if not field.is_matrix:
-            if values is not None:
-                target[...] = values
-            return
-        if values is not None and values.ndim == 1:
-            run.append(values)
-        else:
-            _store_run(run, target[:, offset - len(run) : offset])
-            run = []
-            if values is not None:
-                target[:, offset : offset + column.spec.size] = values
-        offset += column.spec.size
-    _store_run(run, target[:, offset - len(run) : offset])
-
-
-def _store_run(columns: Sequence[np.ndarray], target: np.ndarray) -> None:
-    """One transposing copy passes over `target` once, where a copy for each column would not."""
-    if columns:
-        stacked = np.empty((len(columns), len(target) + _STAGGER), target.dtype)[:, : len(target)]
-        target[...] = np.stack(columns, out=stacked).T

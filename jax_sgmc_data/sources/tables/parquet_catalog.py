@@ -9,7 +9,6 @@ import numpy as np
 
 from jax_sgmc_data.base.extras import import_extra
 from jax_sgmc_data.sources.arrow import Flattened
-from jax_sgmc_data.sources.chunk_cache import ChunkCache
 from jax_sgmc_data.sources.files import OTHER_READERS
 from jax_sgmc_data.sources.tables.catalog import (
     UNKNOWN,
@@ -34,8 +33,9 @@ from jax_sgmc_data.workers.threads import usable_cores
 
 # A filesystem mostly waits, so more threads than cores pay.
 _WAITING_THREADS = 16
-# The bounds on a bundle: the columns of a row group that are read together.
-_LEAST_BUNDLE_BYTES, _MOST_BUNDLE_BYTES = 2**20, 2**23
+# The most of a row group that one thread has open, as a bundle of its columns. In a filesystem,
+# each bundle costs a round trip.
+_BUNDLE_BYTES, _REMOTE_BUNDLE_BYTES = 2**22, 2**23
 # However long a column is, pyarrow holds only its dictionary and a page, each about 1 MB.
 _OPEN_COLUMN_BYTES = 2**21
 _STREAM_BUFFER_BYTES = 2**19
@@ -279,17 +279,6 @@ class ParquetCatalog(Catalog):
         within = row - self.starts[group] + sum(file.group_rows[:number])
         return f"row {row} (row {within} of {file.name})"
 
-    def bundle_bytes(self) -> int:
-        """How much of a row group one thread may have open.
-
-        Reading takes several times this, so all threads together keep it to a fraction of the
-        loader's cache.
-        """
-        limit = ChunkCache.current().limit
-        if not limit or not self.is_local:  # In a filesystem, each bundle costs a round trip.
-            return _MOST_BUNDLE_BYTES
-        return min(max(limit // (128 * self.threads), _LEAST_BUNDLE_BYTES), _MOST_BUNDLE_BYTES)
-
     def _chunks_of(self, leaf: Leaf) -> list[ColumnChunk]:
         if leaf.path not in self._chunks:
             self._chunks[leaf.path] = [chunk for file in self.files for chunk in file.chunks(leaf)]
@@ -297,7 +286,8 @@ class ParquetCatalog(Catalog):
 
     def _bundles(self, group: int, leaves: Sequence[Leaf]) -> list[Bundle]:
         """Each open column holds buffers, so a wide row group is read a few columns at a time."""
-        most, rows = self.bundle_bytes(), self.row_groups[group].rows
+        most = _BUNDLE_BYTES if self.is_local else _REMOTE_BUNDLE_BYTES
+        rows = self.row_groups[group].rows
         runs: list[list[Leaf]] = []
         sizes: list[int] = []
         held = most

@@ -36,29 +36,21 @@ class ZarrChunks(Chunked):
         starts = np.append(np.arange(0, length, max(1, step)), length)
         super().__init__(self._stored.name, spec, starts)
         self._largest = max(1, (self.chunk_rows or 0) * row_bytes(spec))
+        self.threads = max(usable_cores(), min(_MOST_THREADS, _BYTES_IN_TRANSIT // self._largest))
 
     def decode(self, chunk: int) -> np.ndarray:
         values = self._read(chunk, tuple(slice(0, length) for length in self.spec.shape))
         # A copy, since keeping TensorStore's own buffers grows the heap to twice the memory limit.
         return np.array(values, self.spec.dtype, order="C")
 
-    def decode_rows(self, chunk: int, rows: np.ndarray) -> np.ndarray:
-        if self._largest <= _BYTES_IN_TRANSIT:
-            return super().decode_rows(chunk, rows)
-        result = np.empty((len(rows), *self.spec.shape), self.spec.dtype)
-
-        def add(piece: Region) -> None:
-            result[:, *piece] = self._read(chunk, piece)[rows]
-
+    def decode_rows(self, chunk: int, rows: np.ndarray, target: list[np.ndarray]) -> None:
+        steps = self.spec.shape if self._largest <= _BYTES_IN_TRANSIT else self._piece_shape
         cuts = [
-            [slice(start, min(start + step, length)) for start in range(0, length, step)]
-            for length, step in zip(self.spec.shape, self._piece_shape, strict=True)
+            [slice(start, min(start + step, length)) for start in range(0, length, max(1, step))]
+            for length, step in zip(self.spec.shape, steps, strict=True)
         ]
-        self.side_by_side(add, list(itertools.product(*cuts)), self._largest)
-        return result
-
-    def threads_for(self, size: int) -> int:
-        return max(usable_cores(), min(_MOST_THREADS, _BYTES_IN_TRANSIT // self._largest))
+        for piece in itertools.product(*cuts):
+            target[0][:, *piece] = self._read(chunk, piece).take(rows, 0, mode="clip")
 
     def witness(self) -> Any:
         return self._stored.witness()

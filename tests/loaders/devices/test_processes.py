@@ -143,7 +143,7 @@ def check_refusals(found):
             "processes 0 and 1 differ in their row count, which is 40 and 41"
             in found[f"{name} length"]
         )
-        assert "differ in the values of row 0" in found[f"{name} values"]
+        assert "differ in their rows, which have other values" in found[f"{name} values"]
         assert "differ in their views" in found[f"{name} views"]
         assert "different seeds" in found[f"{name} seeds"]
     assert "differ in the values" in found["maps"]

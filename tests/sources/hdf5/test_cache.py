@@ -38,12 +38,39 @@ def test_block_shuffle_decodes_about_once_an_epoch_and_stays_quiet(data, decodes
     assert 2 * 128 - 32 <= decodes["raw"].total() <= 2 * 128 + 32
 
 
-def test_a_wasteful_order_warns_once_with_the_factor_and_the_remedy(data):
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.windows(3)], ids=["rows", "windows"])
+def test_data_of_very_many_times_the_limit_warns_once_with_the_factor_and_remedy(write, view):
+    data = view(jsd.from_hdf5(write(X, chunks=(50, 64), compression="gzip"), "x"))
     with pytest.warns(
-        UserWarning, match=r"decodes \d\d times.*BlockShuffle\(100, window=\d"
+        UserWarning, match=r"decodes \d\d times.*BlockShuffle\(50, window=\d"
     ) as seen:
-        check_batches(jsd.HostLoader(data, 32, memory_limit=X.nbytes // 4), 30)
+        draw(jsd.HostLoader(data, 2, memory_limit=X.nbytes // 24), 400)
     assert len(seen) == 1
+
+
+ORDERS = {"shuffle": jsd.Shuffle(), "weighted": jsd.Weighted(np.linspace(1, 2, len(X)))}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("compiled", [False, True], ids=["driven", "callback"])
+def test_data_of_three_times_the_limit_is_decoded_a_few_times_an_epoch(
+    data, decodes, order, compiled
+):
+    loader = jsd.HostLoader(data, 8, order=ORDERS[order], memory_limit=X.nbytes // 3)
+
+    def three_epochs(state):
+        return loader.scan(lambda c, x, info, _: (c, (x, info.index)), state, None, steps=2400)[2]
+
+    batches, index = (jax.jit(three_epochs) if compiled else three_epochs)(loader.init_state(0))
+    assert_same(batches, X[index])
+    assert decodes["raw"].total() < 3 * 10 * 128  # A pool holds about a fifth of the rows.
+
+
+def test_chains_share_their_pools(data, decodes):
+    loader = jsd.HostLoader(data, 4, memory_limit=X.nbytes // 3)
+    run = jsd.run(loader, lambda c, x, info, _: (c, (x, info.index)), None, steps=600, chains=8)
+    assert_same(run.samples[0], X[run.samples[1]])
+    assert decodes["raw"].total() < 3 * 10 * 128
 
 
 def test_a_band_larger_than_the_limit_is_read_a_chunk_at_a_time(write):
@@ -90,8 +117,7 @@ def test_a_table_hidden_in_a_users_source_counts_against_the_limit(tmp_path):
 
     loader = jsd.HostLoader(jsd.zip(small, Wrapper()), 8, memory_limit=4_000_000, prefetch=0)
     tracemalloc.start()
-    with pytest.warns(UserWarning, match="well above 20560000"):
-        sum(1 for _ in itertools.islice(loader.iterate(0, device="numpy"), 200))
+    sum(1 for _ in itertools.islice(loader.iterate(0, device="numpy"), 200))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4_000_000

@@ -10,6 +10,7 @@ from h5py import h5d, h5p, h5z
 
 import jax_sgmc_data as jsd
 from jax_sgmc_data.sources.chunk_cache import ChunkCache
+from jax_sgmc_data.sources.reading import Reading
 from tests.support import assert_same
 
 TYPES = ["u1", "?", "<i2", ">i2", "<f4", ">f8", "c8", "c16", ("i2", (3,))]
@@ -92,7 +93,7 @@ def compare_with_h5py(path, seed):
     table = data.__pipeline__().table
     cache = ChunkCache(int(rng.choice([0, 2000, 2**24])), table.decoded_bytes)
     for rows in (rng.integers(len(values), size=5), np.arange(len(values))):
-        with cache.lent():
+        with Reading(chunks=cache).lent():
             found = table.read(rows)
         expected = {name: values[name][rows] for name in values.dtype.names or ()}
         assert_same(found, expected or values[rows])

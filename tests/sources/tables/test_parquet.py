@@ -20,6 +20,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 import jax_sgmc_data as jsd
 from jax_sgmc_data.sources.chunk_cache import ChunkCache
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.tables.parquet_catalog import ParquetCatalog
 from tests.sources.contract import ROWS, SourceContract, X, Y
 from tests.support import assert_same, draw, run_python
@@ -453,30 +454,12 @@ def test_a_huge_row_group_is_read_in_pieces_that_fit(tmp_path):
     pool = pa.proxy_memory_pool(usual)
     pa.set_memory_pool(pool)
     try:
-        with ChunkCache(2**23, expected.nbytes).lent():
+        with Reading(chunks=ChunkCache(2**23, expected.nbytes)).lent():
             assert_same(data.read(rows), expected[rows])
     finally:
         pa.set_memory_pool(usual)
     assert 0 < pool.max_memory() < expected.nbytes / 8
     assert_same(data.read(np.arange(len(data))), expected)
-
-
-def test_large_row_groups_leave_room_in_the_cache_for_their_reading(tmp_path):
-    n = np.arange(8 * 70_001)
-    columns = {"a": n % 3 == 0, "b": n, "c": n.astype(np.int8), "d": n / 2}
-    path = write(tmp_path / "a.parquet", columns, row_group_size=70_001, use_dictionary=False)
-    filesystem = Watched()
-    table = jsd.from_parquet(path, filesystem=filesystem).__pipeline__().table
-    cache = ChunkCache(table.decoded_bytes * 5 // 8 + 4000, table.decoded_bytes)
-
-    def bytes_read(groups):
-        before, rows = filesystem.bytes, np.array(groups) * 70_001 + 70_000
-        with cache.lent():
-            assert_same(table.read(rows), {name: x[rows] for name, x in columns.items()})
-        return filesystem.bytes - before
-
-    assert [bytes_read([0, 1, 2]) > 0 for _ in range(2)] == [True, False]
-    assert [bytes_read([group]) > 0 for group in (3, 4, 0)] == [True] * 3  # Five would have fitted.
 
 
 def test_a_block_shuffle_within_a_limit_decodes_each_row_group_about_once(tmp_path):
