@@ -189,7 +189,7 @@ def write_uncompressed(folder: Path, rows: int, kinds: list[str]) -> dict[str, C
     sources = {
         "npy": source,
         "hdf5": functools.partial(jsd.from_hdf5, folder / "rows.h5", "rows"),
-        "cache": functools.partial(jsd.from_cache, folder / "cache"),
+        "cache": lambda: source().cache(folder / "cache"),
     }
     os.sync()
     return {kind: sources[kind] for kind in kinds}
@@ -222,12 +222,21 @@ def uncompressed(folder: Path, options: Any) -> None:
     count, rows = options.cold_rows, options.cold_reads // BATCH * BATCH
     sources = write_uncompressed(folder, count, options.cold)
 
-    def ours(kind: str) -> None:
-        with_loader(jsd.HostLoader(sources[kind]().map(split), BATCH), "scan", rows).run()
+    loaders = {kind: jsd.HostLoader(make().map(split), BATCH) for kind, make in sources.items()}
+    seeds = itertools.count()
 
-    cases = {kind: Case(functools.partial(ours, kind), rows) for kind in sources}
+    def ours(loader: Any) -> jax.Array:
+        state = loader.init_state(next(seeds))
+        return loader.scan(step, state, jnp.zeros(WIDTH), steps=rows // BATCH)[1]
+
+    def forget() -> None:
+        for loader in loaders.values():
+            loader.close()  # A mapped file would stay in the page cache.
+        evict(folder)
+
+    cases = {kind: Case(functools.partial(ours, x), rows) for kind, x in loaders.items()}
     cases["WILLNEED"] = Case(functools.partial(announced, folder / "rows.npy", count, rows), rows)
-    times = interleave(cases, options.repeats, before=functools.partial(evict, folder))
+    times = interleave(cases, options.repeats, before=forget)
     print_times(f"{rows:,} rows of {count * ROW_BYTES / 1e9:.1f} GB, from the disk", times, "row")
     for kind in sources:
         print_ratio(times, kind, "WILLNEED", "at most 1.5")
@@ -240,8 +249,8 @@ def main() -> None:
     parser.add_argument("--cold", nargs="*", choices=cold, default=cold)
     parser.add_argument("--rows", type=int, default=2**22)
     parser.add_argument("--limit", type=int, default=2**28, help="memory_limit")
-    parser.add_argument("--cold_rows", type=int, default=2**24, help="2**27 make 29 GB")
-    parser.add_argument("--cold_reads", type=int, default=50_000)
+    parser.add_argument("--cold_rows", type=int, default=2**25, help="2**27 make 29 GB")
+    parser.add_argument("--cold_reads", type=int, default=200_000)
     parser.add_argument("--plain", action="store_true", help="only Shuffle in scan")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--folder", help="where to write the files; it must be on a disk")

@@ -52,6 +52,7 @@ def call_host(fn: Callable[[np.ndarray], PyTree], spec: PyTree, request: jax.Arr
 
 def _call(fn: Callable[[np.ndarray], PyTree], spec: PyTree, request: jax.Array) -> PyTree:
     """`call_host`, without any care for errors and Ctrl-C."""
+    require_cpu()
     wire = Wire(spec)
 
     def answer(request: Any) -> list[np.ndarray]:
@@ -79,6 +80,16 @@ def _call(fn: Callable[[np.ndarray], PyTree], spec: PyTree, request: jax.Array) 
         received = lax.platform_dependent(request, cpu=quick, default=portable)
     # JAX takes a callback's result to be the same on all devices.
     return vary_like(wire.unpack(received), request)
+
+
+def require_cpu() -> None:
+    """JAX passes a callback's arguments through its CPU backend, and fails obscurely without."""
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    if platforms and "cpu" not in platforms.split(","):
+        raise RuntimeError(
+            f"JAX_PLATFORMS is {platforms!r}, which leaves JAX no CPU, but compiled code needs one "
+            f"to call the host. Set JAX_PLATFORMS={platforms},cpu."
+        )
 
 
 def call_together(

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.bridge import interrupts
+from jax_sgmc_data.bridge.callback import require_cpu
 
 TICKS = 200
 """About how often a loop reports. Each report is a call to the host."""
@@ -26,6 +27,7 @@ class Progress:
     def report(self, done: jax.Array, every: int) -> None:
         """Moves the bar to `done` steps, if that is a multiple of `every`."""
         interrupts.watch()
+        require_cpu()
         jax.lax.cond(done % every == 0, lambda: jax.debug.callback(self._move, done), lambda: None)
 
     def finish(self, after: jax.Array) -> None:

@@ -11,7 +11,7 @@ from jax.experimental import io_callback
 
 from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.bridge import interrupts
-from jax_sgmc_data.bridge.callback import Wire, notes_in_message
+from jax_sgmc_data.bridge.callback import Wire, notes_in_message, require_cpu
 
 TOKEN = jax.ShapeDtypeStruct((), np.int32)
 
@@ -64,6 +64,7 @@ class Relay:
             with notes_in_message():
                 return wire.pack(self.serve(*request, copies=copies))
 
+        require_cpu()
         return wire.unpack(io_callback(serve, wire.spec, *request, ordered=self._ordered))
 
     def release(self) -> None:

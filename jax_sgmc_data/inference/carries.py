@@ -86,7 +86,7 @@ class Home:
 
         def like(old: jax.Array, new: np.ndarray) -> jax.Array:
             if self._shardings is None:
-                return jnp.array(new)
+                return jax.device_put(new, may_alias=False)
             return jax.make_array_from_callback(new.shape, old.sharding, lambda at: new[at].copy())
 
         values = jax.tree.unflatten(jax.tree.structure(carry), arrays)

@@ -161,9 +161,8 @@ class Chains:
         def finish() -> Advance:
             interrupts.wait_for((kept, left))
             count = len(range(first_kept, stop, settings.thin))
-            with jax.transfer_guard("allow"):
-                draws = [to_host(x)[:count] for x in jax.tree.leaves(kept)] if count else []
-                steps_left = to_host(left, np.int64).reshape(-1)
+            draws = [to_host(x)[:count] for x in jax.tree.leaves(kept)] if count else []
+            steps_left = to_host(left, np.int64).reshape(-1)
             return Advance(stop, carry, draws, np.where(steps_left, stop - steps_left, -1))
 
         return finish

@@ -160,11 +160,12 @@ def run(
         burn_in=whole_number("burn_in", burn_in, 0, _MOST_STEPS),
         thin=whole_number("thin", thin),
     )
-    key = to_host(seed_key(seed))
-    call = _Call(loader, step, settings, key, checked_carry(carry, settings.chains), steps)
-    if path is None:
-        return call.in_memory(bool(progress))
-    return call.in_folder(RunFolder(path), checkpoint_seconds, bool(progress), overwrite, check)
+    with jax.transfer_guard("allow"):  # These transfers are what the user asked for.
+        key = to_host(seed_key(seed))
+        call = _Call(loader, step, settings, key, checked_carry(carry, settings.chains), steps)
+        if path is None:
+            return call.in_memory(bool(progress))
+        return call.in_folder(RunFolder(path), checkpoint_seconds, bool(progress), overwrite, check)
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:

@@ -290,7 +290,7 @@ class _Loop:
             pooled = sum(loop.room for loop in shared.loops)
         shared.chunks.resize(shares.pool_bytes - pooled if pooled else shares.chunk_bytes)
         slots = read.steps * drawn.words[0, ..., 0].size
-        fields = pools.room_for(shared.spec, slots, spare) if read.room else None
+        fields = pools.room_for(shared.spec, slots, spare) if read.is_sweep else None
         return functools.partial(self._fetch, read, drawn, fields, shares.piece_rows, self._round)
 
     def start_again(self) -> None:

@@ -346,8 +346,8 @@ class Read(NamedTuple):
         steps: Its length.
         ahead: How many reads may be under way or done, beside the one in use.
         drawn_slots: As in `Shares`.
-        room: If it is a pool with picks, the bytes that this loop's pools may take. Otherwise 0.
-        is_sweep: Whether it is too wide for decoded chunks to be worth keeping.
+        room: The bytes that this loop's reads take from the chunks, beyond its usual share.
+        is_sweep: Whether it is a pool with picks, too wide for chunks to be worth keeping.
         is_longest: Whether it is a sweep that has all the memory it may have.
     """
 
@@ -366,7 +366,7 @@ class Pace:
 
     - Rows in RAM are read in the order of their slots, a few MiB at a time.
     - Chunks that do not all fit are kept while the order stays among a few, as `BlockShuffle` does.
-      They go into small pools, of which one is filled while the other is used.
+      The reads are longer, to keep all threads busy, and four of them take a seventh of the memory.
     - If the order leaves chunks faster than it uses them, or a disk has to seek for each row, a
       read costs about the same however many rows it takes. Its pool then gets all the memory.
 
@@ -377,8 +377,11 @@ class Pace:
     def __init__(self, sizes: HostSizes, step_slots: int, table: Table) -> None:
         self._sizes, self._step_slots = sizes, step_slots
         self._row_count, self._chunk_count = len(table), len(table) // (table.chunk_rows or 1)
-        copies = _PIECE_COPIES if table.is_scattered else 1  # Its pool is one piece.
-        self._step_bytes = step_slots * (copies * sizes.row_bytes + _POOLED_SLOT_BYTES)
+        # A pool is read a piece at a time, and a piece is no less than what it wants of one chunk.
+        threads = min(table.threads, sizes.threads(table.chunk_rows))
+        in_pieces = 1 if table.is_scattered else min(1, threads / max(1, self._chunk_count))
+        copies = 1 + (_PIECE_COPIES - 1) * in_pieces
+        self._step_bytes = step_slots * int(copies * sizes.row_bytes + _POOLED_SLOT_BYTES)
         self._steps, self._is_first = 0, True
         self._costs: dict[int, Cost] = {}
         self._wasted_bytes = self._seeks = 0
@@ -422,9 +425,9 @@ class Pace:
             most = largest // (1 + ahead)
             steps = self._costly_steps(last, most, length)
             read = Read(steps, ahead, shares.drawn_slots, room, True, is_longest=steps == most)
-        elif not fits and largest // 16 > length:
-            steps = self._doubled(last, min(largest // 16, 4 * _READ_BYTES // self._step_bytes))
-            read = Read(steps, min(1, shares.reads_ahead), shares.drawn_slots, room // 8)
+        elif not fits and largest // 28 > shares.read_steps:
+            steps = self._doubled(last, min(largest // 28, _SENT_BYTES // self._step_bytes))
+            read = Read(steps, min(2, shares.reads_ahead), shares.drawn_slots, room // 7)
         else:
             read = Read(
                 self._doubled(last, shares.read_steps), shares.reads_ahead, shares.drawn_slots

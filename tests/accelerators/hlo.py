@@ -35,6 +35,7 @@ class Program:
     """A compiled program, and the bytes of its `temporaries`."""
 
     def __init__(self, text, temporaries):
+        self.text = text
         self.temporaries = temporaries
         self._computations = {}
         for is_entry, name, body in _COMPUTATION.findall(text):

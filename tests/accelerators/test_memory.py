@@ -10,6 +10,9 @@ import pytest
 
 import jax_sgmc_data as jsd
 from jax_sgmc_data.bridge import refill
+from jax_sgmc_data.inference.legs import Layout, TracedStep, take_leg
+from jax_sgmc_data.loaders.loader import plan_and_store
+from jax_sgmc_data.loaders.loops import scan_block
 from tests.accelerators import loops
 from tests.accelerators.loops import CHAINS, mesh_sharding, over_chains, table, work
 
@@ -155,3 +158,48 @@ def test_a_refill_by_cond_would_be_seen(target, monkeypatch, record_property):
 def test_a_call_to_the_host_on_every_step_would_be_seen(target, monkeypatch):
     monkeypatch.setattr(refill, "_by_loop", lambda refill, needed, block: refill(block, needed))
     assert any(x.calls_host for x in host_program(target, loops.lax_scan).each_step())
+
+
+def leg_of_a_run(kind, carry, step):
+    """The program of `run`, as a function of the carry first, and its arguments."""
+    loader = loops.LOADERS[kind](table(1000, 6), BATCH)
+    plan, store = plan_and_store(loader)
+    sizes = store.sizes(plan).run(chains=1, count=1, platform=plan.placement.platform)
+    layout = Layout(None, None, 3, sizes, plan.placement)
+    block = store.block_spec(plan, sizes.block, 1) if kind == "host" else None
+
+    def leg(carry, loader, *arguments):
+        plan, store = plan_and_store(loader)
+        return take_leg(store, plan, TracedStep(step), carry, *arguments, layout=layout)
+
+    return leg, carry, loader, np.zeros((1, 2), np.uint32), block, np.zeros(7, np.uint32)
+
+
+def nudge(carry, batch, info, _):
+    return carry + batch["x"].mean(), carry[0]
+
+
+@pytest.mark.only("gpu")
+@pytest.mark.parametrize("kind", loops.LOADERS)
+def test_no_step_of_a_run_waits_for_the_host(target, kind):
+    text = target.compile(*leg_of_a_run(kind, np.zeros(100, np.float32), nudge)).text
+    whiles = [line for line in text.splitlines() if " while(" in line]
+    assert whiles
+    assert all("known_trip_count" in line for line in whiles)
+    assert " conditional(" not in text
+
+
+@compiled
+@pytest.mark.parametrize("loop", ["run", "scan"])
+def test_a_driven_loop_holds_a_large_carry_once(target, loop):
+    carry = jax.ShapeDtypeStruct((2**26,), np.float32)
+    fn, *arguments = leg_of_a_run("host", carry, nudge)
+    if loop == "scan":
+        loader = arguments[1]
+        plan, store = plan_and_store(loader)
+        state = loader.init_state(0)
+        fn = functools.partial(scan_block, store, plan, nudge, thin=1)
+        arguments = carry, store.block_spec(plan, 16), state.cursor, np.int32(0), (state.key, None)
+    program = target.compile(fn, *arguments, donate_argnums=0)
+    assert program.temporaries < 2**24
+    assert "input_output_alias" in program.text

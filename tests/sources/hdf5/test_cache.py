@@ -40,9 +40,9 @@ def test_block_shuffle_decodes_about_once_an_epoch_and_stays_quiet(data, decodes
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.windows(3)], ids=["rows", "windows"])
 def test_data_of_very_many_times_the_limit_warns_once_with_the_factor_and_remedy(write, view):
-    data = view(jsd.from_hdf5(write(X, chunks=(50, 64), compression="gzip"), "x"))
+    data = view(jsd.from_hdf5(write(X.reshape(-1, 32), chunks=(150, 32), compression="gzip"), "x"))
     with pytest.warns(
-        UserWarning, match=r"decodes \d\d times.*BlockShuffle\(50, window=\d"
+        UserWarning, match=r"decodes \d\d times.*BlockShuffle\(150, window=\d"
     ) as seen:
         draw(jsd.HostLoader(data, 2, memory_limit=X.nbytes // 24), 400)
     assert len(seen) == 1
@@ -86,6 +86,14 @@ def test_a_band_larger_than_the_limit_is_read_a_chunk_at_a_time(write):
     tracemalloc.stop()
     assert_same(batch, X[info.index])
     assert peak < limit
+
+
+def test_a_pool_decodes_each_of_a_few_huge_chunks_once(write, decodes):
+    data = jsd.from_hdf5(write(X, chunks=(1600, 16), compression="gzip"), "x")
+    loader = jsd.HostLoader(data, 32, memory_limit=X.nbytes // 2, prefetch=0)
+    check_batches(loader, 20)
+    assert loader.stats().rows_read > 1000
+    assert set(decodes["raw"].values()) == {1}
 
 
 def test_the_cache_stays_within_the_limit(data):
