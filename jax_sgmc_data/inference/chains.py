@@ -145,10 +145,12 @@ class Chains:
 
     def _lengths(self, stop: int) -> Iterator[int]:
         """The batches of each leg before the step `stop`."""
-        settings, sizes = self._settings, self.sizes
-        while (done := self._done) < stop:
+        settings, sizes, done = self._settings, self.sizes, self._done
+        while done < stop:
             last_with_room = settings.next_kept(done) + (sizes.outputs - 1) * settings.thin
-            yield (min(stop, done + sizes.leg, last_with_room + 1) - done) * settings.batches
+            steps = min(stop, done + sizes.leg, last_with_room + 1) - done
+            yield steps * settings.batches
+            done += steps
 
     def _start(self, block: Batches | None, at: Position, length: int) -> Callable[[], Advance]:
         """Starts a leg. The result waits for it."""

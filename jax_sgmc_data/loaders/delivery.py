@@ -55,8 +55,13 @@ class Delivery:
             if self.numpy and plan.maps is None and not placement.spans_processes:
                 return each_row(block)
         plan.check_can_run()
+        with jax.transfer_guard_host_to_device("allow"):  # It is what the user asked for.
+            return self._cut_on_device(block, at, length)
+
+    def _cut_on_device(self, block: Batches | None, at: Position, length: int) -> list[Batches]:
+        plan, placement = self._plan, self._plan.placement
         if block is None or plan.maps is not None or placement.mesh:
-            batches = self._compiled(length)(self._to.send(block, 1), at)
+            batches = self._compiled(length)(block and self._to.send(block, 1), at.pack())
             return jax.device_put(batches, self._device) if self._device else batches
         if self._wanted.row or block.draw.mask is None:
             return _cut_in_place(self._to.send(block, 1))
@@ -66,10 +71,10 @@ class Delivery:
 
 
 def cut_and_map(
-    store: Store, plan: Plan, block: Batches | None, at: Position, *, length: int, wanted: Draw
+    store: Store, plan: Plan, block: Batches | None, packed: jax.Array, *, length: int, wanted: Draw
 ) -> list[Batches]:
     """In compiled code: the finished batches of a block, which it gathers unless it is given."""
-    schedule = plan.schedule
+    schedule, at = plan.schedule, plan.position(*Position.unpack(packed)[:2])
     if block is None and not plan.placement.mesh:  # A gather for each saves cutting up a block.
         draws = each_row(as_index(schedule.block(at, length), schedule))
         batches = [Batches(store.gather(plan, draw.row), draw) for draw in draws]

@@ -5,11 +5,13 @@ a block, and starts a compiled loop on it while the one before still computes.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.loaders.plan import Plan
@@ -17,7 +19,7 @@ from jax_sgmc_data.loaders.programs import BoundLoop, Prepared
 from jax_sgmc_data.loaders.sizes import DONATED_BYTES
 from jax_sgmc_data.loaders.state import Batches
 from jax_sgmc_data.loaders.store import Store
-from jax_sgmc_data.orders.schedule import Position
+from jax_sgmc_data.orders.schedule import Position, Schedule
 
 T = TypeVar("T")
 
@@ -34,14 +36,26 @@ def drive(
 
     Each comes from `store.blocks`, within the context that `waiting` gives.
     """
-    for length in lengths:
-        with jax.transfer_guard("allow"):  # These transfers are what the user asked for.
-            with waiting():
-                block = store.blocks(plan, at, length)
-            result = take(block, at, length)
-            del block
+    for length, start in _starts(plan.schedule, at, lengths):
+        with waiting():
+            block = store.blocks(plan, start, length)
+        result = take(block, start, length)
+        del block
         yield result
-        at = plan.schedule.after(at, length)
+
+
+def _starts(
+    schedule: Schedule, at: Position, lengths: Iterable[int]
+) -> Iterator[tuple[int, Position]]:
+    """Each length with its position. Many positions take NumPy no longer than one."""
+    for length, same in itertools.groupby(lengths):
+        while count := len(list(itertools.islice(same, min(64, schedule.most_steps // length)))):
+            offsets = np.arange(count + 1, dtype=np.uint32) * np.uint32(length)
+            *cursors, last = schedule.advance(
+                at.cursor[None], offsets.reshape(-1, *[1] * at.cursor.ndim)
+            )
+            yield from ((length, Position(at.key, x, at.first_slot)) for x in cursors)
+            at = at._replace(cursor=last)
 
 
 def one_ahead(started: Iterator[T]) -> Iterator[T]:

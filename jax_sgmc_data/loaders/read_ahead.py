@@ -9,7 +9,7 @@ import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from jax_sgmc_data.orders.schedule import Position, Schedule
 
 _READS_DRAWN_TOGETHER = 32
 
+T = TypeVar("T")
 _Work = Callable[[], Pool | Failure]
 
 
@@ -68,7 +69,7 @@ class Fetcher(Protocol):
     ) -> Callable[[], Pool]:
         """Makes room for that read, and gives what does it, on any thread."""
 
-    def submit(self, work: _Work) -> Future[Pool | Failure]: ...
+    def submit(self, work: Callable[[], T]) -> Future[T]: ...
 
     def note_use(self, steps: int, seconds: float) -> None: ...
 
@@ -145,6 +146,7 @@ class ReadAhead:
     def _start(self, chains: np.ndarray) -> None:
         self.next_chains = chains.tobytes()
         self._unplanned = self._drawn = _nothing_at(chains)
+        self._drawing: Future[Drawn] | None = None
         self._pool: Pool | None = None
         self._spare: list[np.ndarray] | None = None
         self._used = self._steps = 0
@@ -189,21 +191,28 @@ class ReadAhead:
     def _plan(self, read: Read, length: int, surplus: int) -> tuple[Drawn, _Work]:
         """The read after the last that was planned. It ends with a block."""
         steps = read.steps - surplus % length
+        chains = self._unplanned.starts[0]
+        draw = functools.partial(Drawn.of, self._schedule, at_once=read.drawn_slots)
+        fitting = read.drawn_slots // (len(chains) * self._schedule.width)
+        many = min(fitting, _READS_DRAWN_TOGETHER * steps, self._schedule.most_steps)
+        many = max(1, many // steps) * steps
+        if (drawing := self._drawing) and not drawing.cancel() and not drawing.exception():
+            self._unplanned = drawing.result()
         if len(self._unplanned.words) < steps:
-            # On another thread, each of the order's NumPy calls would have to win the GIL back.
-            chains = self._unplanned.starts[0]
-            draw = functools.partial(Drawn.of, self._schedule, chains, at_once=read.drawn_slots)
-            fitting = read.drawn_slots // (len(chains) * self._schedule.width)
-            many = min(fitting, _READS_DRAWN_TOGETHER * steps, self._schedule.most_steps)
-            found = attempt(draw, max(1, many // steps) * steps)
+            found = attempt(draw, chains, many)
             if isinstance(found, Failure):  # It may be at fault only in later blocks.
                 steps = length - surplus % length
-                found = draw(steps)
+                found = draw(chains, steps)
             self._unplanned = found
         drawn, rest = self._unplanned.part(0, steps), len(self._unplanned.words)
-        self._unplanned = (
-            self._unplanned.part(steps, rest) if rest > steps else _nothing_at(drawn.starts[-1])
-        )
+        self._unplanned, self._drawing = self._unplanned.part(steps, rest), None
+        if rest == steps:
+            self._unplanned = _nothing_at(drawn.starts[-1])
+            # A reading thread with time to spare draws too. There each NumPy call has to win the
+            # GIL back, which only long ones repay.
+            has_slack = self._planned and self._planned[-1][2].done()
+            if has_slack and not read.is_sweep and 2 * many > fitting:
+                self._drawing = self.fetcher.submit(functools.partial(draw, drawn.starts[-1], many))
         spare, self._spare = self._spare, None
         return drawn, functools.partial(attempt, self.fetcher.prepare(read, drawn, spare))
 

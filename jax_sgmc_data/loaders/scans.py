@@ -41,7 +41,7 @@ def scan(
 ) -> tuple[State, PyTree, PyTree]:
     """The body of `Loader.scan`."""
     if steps and _is_driven(store, plan, state.key, state.cursor, carry, xs):
-        with contextlib.suppress(ClosesOverTracer), jax.transfer_guard("allow"):
+        with contextlib.suppress(ClosesOverTracer), _transfers():
             loop = Carried(store.bound_loop(loops.scan_block, plan, step, thin=thin), carry)
             at = plan.position(state.key, state.cursor)
             fixed = state.key, jax.tree.map(jnp.asarray, xs)  # Or each block would send them again.
@@ -54,7 +54,7 @@ def scan(
 def map_all(store: Store, plan: Plan, fn: Callable[..., Any], args: loops.RowArguments) -> PyTree:
     """The body of `Loader.map_all`."""
     if _is_driven(store, plan, args):
-        with contextlib.suppress(ClosesOverTracer), jax.transfer_guard("allow"):
+        with contextlib.suppress(ClosesOverTracer), _transfers():
             loop = Carried(store.bound_loop(loops.map_block, plan, fn), None)
             return store.compiled(loops.in_row_order, plan)(_drive_pass(store, plan, loop, args))
     return store.compiled_loop(loops.map_all, plan, fn)(args)
@@ -63,12 +63,17 @@ def map_all(store: Store, plan: Plan, fn: Callable[..., Any], args: loops.RowArg
 def sum_all(store: Store, plan: Plan, fn: Callable[..., Any], args: loops.RowArguments) -> PyTree:
     """The body of `Loader.sum_all`."""
     if _is_driven(store, plan, args):
-        with contextlib.suppress(ClosesOverTracer), jax.transfer_guard("allow"):
+        with contextlib.suppress(ClosesOverTracer), _transfers():
             zeros = store.bound_loop(loops.zero_sums, plan, fn)(args)
             loop = Carried(store.bound_loop(loops.sum_block, plan, fn), zeros)
             _drive_pass(store, plan, loop, args)
             return store.compiled(loops.total, plan)(loop.carry)
     return store.compiled_loop(loops.sum_all, plan, fn)(args)
+
+
+def _transfers() -> contextlib.AbstractContextManager[None]:
+    """Sending rows is what the user asked for, whatever their transfer guard says."""
+    return jax.transfer_guard("allow")
 
 
 def _is_driven(store: Store, plan: Plan, *values: PyTree) -> bool:

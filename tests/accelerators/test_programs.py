@@ -192,7 +192,7 @@ def test_the_program_of_iterate_on_a_mesh(target, kind):
         plan, store = plan_and_store(loader)
         at = plan.position(state.key, state.cursor)
         block = state.cache and jax.tree.map(lambda x: x[:3], state.cache.block.unpack())
-        return cut_and_map(store, plan, block, at, length=3, wanted=Draw(True, True, True))
+        return cut_and_map(store, plan, block, at.pack(), length=3, wanted=Draw(True, True, True))
 
     loader = LOADERS[kind](DATA, 8, sharding=mesh_sharding())
     check(target, some_batches, loader, loader.init_state(0), calls_host=False)
