@@ -38,13 +38,13 @@ class Drawn(NamedTuple):
 
     @classmethod
     def of(cls, schedule: Schedule, chains: np.ndarray, steps: int, at_once: int) -> "Drawn":
-        """The `steps` from the packed positions of `chains` on, `at_once` slots at a time."""
+        """The `steps` from the packed positions of `chains` on, about `at_once` slots at a time."""
         at = Position.unpack(np.broadcast_to(chains, (steps + 1, *chains.shape)))
         starts = schedule.after(at, np.arange(steps + 1, dtype=np.uint32)[:, None, None]).pack()
         starts[0] = chains
         count = PackedBatches.word_count(schedule.weight_dtype)
         words = np.empty((steps, len(chains), schedule.width, count), np.uint32)
-        length = max(1, at_once // (len(chains) * schedule.width))
+        length = -(-steps // max(1, round(words[..., 0].size / at_once)))
         for first in range(0, steps, length):
             some = slice(first, min(first + length, steps))
             # With the chains first, each one's slots lie together, which some orders gain by.
