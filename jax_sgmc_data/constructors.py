@@ -1,11 +1,12 @@
 """The functions that make a `Dataset`: from stored rows, or from other datasets."""
 
-import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.dataset import Dataset
+from jax_sgmc_data.sources.hdf5.groups import Joining
+from jax_sgmc_data.sources.hdf5.handles import origins_of
 from jax_sgmc_data.sources.hdf5.table import hdf5_table
 from jax_sgmc_data.sources.held import array_table
 from jax_sgmc_data.sources.huggingface import huggingface_table
@@ -15,7 +16,7 @@ from jax_sgmc_data.sources.python_rows import indexable_table
 from jax_sgmc_data.sources.tables.frames import frame_table
 from jax_sgmc_data.sources.tables.parquet import parquet_table
 from jax_sgmc_data.sources.xarray import xarray_table
-from jax_sgmc_data.sources.zarr.table import zarr_table
+from jax_sgmc_data.sources.zarr.catalog import zarr_table
 from jax_sgmc_data.transforms.joining import joined
 from jax_sgmc_data.transforms.pipeline import Pipeline
 from jax_sgmc_data.transforms.stages import NO_MAPS, EachBranch
@@ -38,7 +39,8 @@ def from_arrays(tree: PyTree) -> Dataset:
 def from_npy(path_or_tree_of_paths: PyTree) -> Dataset:
     """A dataset over `.npy` or `.npz` files, which are memory-mapped.
 
-    An `.npz` file becomes a dict of its arrays. Compressed ones are read into memory.
+    An `.npz` file becomes a dict of its arrays. Compressed ones are read into memory. What is not
+    numbers is left out, with a warning.
 
     >>> np.save("x.npy", np.zeros((3, 2), np.float32))
     >>> jsd.from_npy({"x": "x.npy"})
@@ -57,16 +59,19 @@ def from_hdf5(
     join: str | Iterable[str] | None = None,
     per_group: str | Iterable[str] = (),
     pad_to: int | Mapping[str, int] | None = None,
+    raw: bool = False,
+    filesystem: Any = None,
 ) -> Dataset:
     """A dataset over HDF5 files, whose rows stay on disk.
 
     Args:
-        path_or_paths_or_group: A path; a glob, whose files are taken in natural order; a list of
-            paths; or an open `h5py.File` or group, which stays the caller's to close.
+        path_or_paths_or_group: A path or a URL; a glob, whose files are taken in natural order; an
+            open file object, `h5py.File` or group, which stays the caller's to close; or a list.
         fields: A list of dataset names, which gives a dict, or a name, dict or tuple of names,
             which gives a batch that shape. A compound's member is named `dataset/member`. A
-            sparse matrix or a categorical of anndata or 10x is named by its group. By default,
-            every dataset under `group`.
+            sparse matrix or a categorical of anndata or 10x is named by its group. Text comes as
+            int32 codes. By default, every dataset of numbers under `group`, with a warning that
+            lists the others.
         group: The group from which names start.
         axis: The axis that counts the rows. For MATLAB's rows it is -1.
         memory_map: False reads with system calls instead. That is slower, but a file that shrinks
@@ -78,6 +83,9 @@ def from_hdf5(
         pad_to: The length of a row's first axis, for each field in which that differs between
             groups; or a dict of lengths for some datasets. The last real entry repeats, and a
             padded field `x` comes with a boolean field `x_mask`.
+        raw: Whether to give stored numbers that are not the values: packed ones, a fill value of
+            netCDF's, or a gap in a virtual dataset. Otherwise those are an error.
+        filesystem: A filesystem of fsspec or pyarrow in which the paths lie.
 
     >>> import h5py
     >>> with h5py.File("data.h5", "w") as file:
@@ -89,8 +97,9 @@ def from_hdf5(
     >>> jsd.from_hdf5("episodes.h5", join="run_*").read([0, 1, 2])["group"].tolist()
     [0, 0, 1]
     """
+    origins = origins_of(path_or_paths_or_group, filesystem)
     table = hdf5_table(
-        path_or_paths_or_group, fields, group, axis, memory_map, join, per_group, pad_to
+        origins, fields, group, axis, memory_map, raw, Joining(join, per_group, pad_to)
     )
     return Dataset(Pipeline(table, "from_hdf5"))
 
@@ -131,12 +140,11 @@ def from_parquet(
     the extra `parquet`.
 
     Args:
-        paths: A file; a glob or a folder, whose files are taken in natural order; or a list of
+        paths: A file or a URL; a glob or a folder, whose files are taken in natural order; or a list of
             these. Hive's partitions, such as a folder `year=2024`, are columns too.
         fields: As for `from_table`. Codes are the same in all the files.
         missing: As for `from_table`.
-        filesystem: A filesystem of pyarrow or fsspec in which the `paths` lie. Reads from it
-            overlap, on several threads.
+        filesystem: As for `from_hdf5`.
 
     >>> import pandas as pd
     >>> pd.DataFrame({"age": [40, None, 60], "ill": [True, True, False]}).to_parquet("a.parquet")
@@ -146,7 +154,15 @@ def from_parquet(
     return Dataset(Pipeline(parquet_table(paths, fields, missing, filesystem), "from_parquet"))
 
 
-def from_zarr(store: Any, fields: Any = None, *, group: str = "/", axis: int = 0) -> Dataset:
+def from_zarr(
+    store: Any,
+    fields: Any = None,
+    *,
+    group: str = "/",
+    axis: int = 0,
+    raw: bool = False,
+    filesystem: Any = None,
+) -> Dataset:
     """A dataset over Zarr stores of version 2 or 3, whose rows stay where they are.
 
     A sparse matrix of anndata's is one field. It needs the extra `zarr`.
@@ -154,17 +170,15 @@ def from_zarr(store: Any, fields: Any = None, *, group: str = "/", axis: int = 0
     Args:
         store: The path of a folder or zip file, a glob, a URL, or zarr's own store, group or
             array; or a list of them, which are joined end to end.
-        fields: As in `from_hdf5`. By default, every array of numbers under `group`. Text, or a
-            categorical of anndata's, comes as int32 codes if it is named.
-        group: The group from which names start.
-        axis: The axis that counts the rows.
+        fields: As for `from_hdf5`, like `group`, `axis`, `raw` and `filesystem`.
 
     >>> import zarr
     >>> _ = zarr.create_array("data.zarr", name="x", data=np.zeros((3, 2), np.float32))
     >>> jsd.from_zarr("data.zarr")
     from_zarr: 3 rows of {'x': float32[2]}
     """
-    return Dataset(Pipeline(zarr_table(store, fields, group, axis), "from_zarr"))
+    table = zarr_table(store, filesystem, fields, group, axis, raw)
+    return Dataset(Pipeline(table, "from_zarr"))
 
 
 def from_xarray(data: Any, dim: Hashable, fields: Any = None) -> Dataset:
@@ -272,17 +286,7 @@ def concatenate(datasets: Iterable[Any]) -> Dataset:
     """
     if not isinstance(datasets, Iterable):
         raise TypeError("concatenate takes a list of datasets, as in concatenate([first, second]).")
-    parts = _pipelines("concatenate", datasets)
-    whole = joined(parts)
-    if clashing := [x for x in parts[0].table.categories if x not in whole.table.categories]:
-        where = f" of {clashing}" * any(clashing)  # A row that is one array has no name.
-        warnings.warn(
-            f"the codes{where} stand for other labels in each part. Unless the parts' maps "
-            "renumber or drop them, one code now has two meanings. Pass all the files or rows to "
-            "one constructor, which numbers them together, and take the parts from that.",
-            stacklevel=2,
-        )
-    return Dataset(whole)
+    return Dataset(joined(_pipelines("concatenate", datasets)))
 
 
 def _pipelines(name: str, datasets: Iterable[Any]) -> list[Pipeline]:

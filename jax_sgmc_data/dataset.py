@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -13,9 +12,10 @@ import numpy as np
 from jax_sgmc_data import checking
 from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.arguments import known, row_numbers, whole_number
-from jax_sgmc_data.base.fields import PyTree, describe, device_spec, field_path, spec_of
+from jax_sgmc_data.base.fields import PyTree, describe, device_spec, spec_of
 from jax_sgmc_data.base.frozen import replaced
 from jax_sgmc_data.base.grouping import Groups
+from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.inference.moments import moments
 from jax_sgmc_data.loaders.device import DeviceLoader
 from jax_sgmc_data.loaders.host import HostLoader
@@ -30,6 +30,7 @@ from jax_sgmc_data.transforms.filtering import matching_rows
 from jax_sgmc_data.transforms.groups import Lots, cut, groups_of, whole_groups
 from jax_sgmc_data.transforms.host_maps import HostMap
 from jax_sgmc_data.transforms.pipeline import Pipeline
+from jax_sgmc_data.transforms.recoding import recoded
 from jax_sgmc_data.transforms.segments import Form
 from jax_sgmc_data.transforms.stages import (
     NO_MAPS,
@@ -81,12 +82,11 @@ class Dataset:
     def categories(self) -> dict[str, list[Any]]:
         """For each field of codes, its labels: code `i` stands for `labels[i]`.
 
-        A nested field is named as in `obs/kind`. A map keeps the entry of each field whose name
-        it keeps, so do not give other codes an old name.
+        A nested field is named as in `obs/kind`. A field keeps its labels through a map that
+        passes it on unchanged, under any name.
         """
-        names = {field_path(path) for path, _ in jax.tree.leaves_with_path(self._spec)}
-        found = self._pipeline.table.categories
-        return {name: list(labels) for name, labels in found.items() if name in names}
+        legends = self._pipeline.legends.items()
+        return {name: list(x.labels) for name, x in legends if x.labels is not None}
 
     def __len__(self) -> int:
         return len(self._pipeline.table)
@@ -161,10 +161,9 @@ class Dataset:
         ends = [min(end, lots.count) for end in ends] + [lots.count]
         is_empty = [x > 0 and ends[i] == ends[i + 1] for i, x in enumerate(fractions)]
         if groups is not None and any(is_empty):
-            warnings.warn(
+            warn(
                 f"part {is_empty.index(True)} of this split is empty, because the fractions count "
-                f"groups, and there are only {lots.count}. Raise its fraction.",
-                stacklevel=2,
+                f"groups, and there are only {lots.count}. Raise its fraction."
             )
         step = f"split({list(map(float, fractions))}, {seed})"
         parts = (lots.between(start, stop) for start, stop in itertools.pairwise(ends))
@@ -283,6 +282,18 @@ class Dataset:
             f"astype({names})", *cast_to(self._pipeline.table, self._pipeline.stage, wanted)
         )
 
+    def recode(self, categories: Mapping[str, Sequence[Any]]) -> "Dataset":
+        """Renumbers fields of codes to these labels, as in `test.recode(train.categories)`.
+
+        A row whose label is not among them is an error. Maps get the new codes.
+
+        >>> import pandas as pd
+        >>> test = jsd.from_table(pd.DataFrame({"pet": ["dog", "eel"]}), ["pet"])
+        >>> test.recode({"pet": ["cat", "dog", "eel"]}).read([0, 1])["pet"].tolist()
+        [1, 2]
+        """
+        return self._then("recode()", recoded(self._pipeline, categories), self._pipeline.stage)
+
     def cache(
         self, path: str | os.PathLike[str] | None = None, *, version: Any = None
     ) -> "Dataset":
@@ -348,10 +359,9 @@ class Dataset:
         return Dataset(self._pipeline.then(step, table, stage))
 
     def _jax_map(self, method: str, fn: Callable[..., Any], random: bool) -> "Dataset":
-        step, new = fingerprints.function_step(method, fn), JaxMap(fn, random)
-        before = self._pipeline
+        step, before = fingerprints.function_step(method, fn), self._pipeline
         # Only the new map is traced, or a chain of them would take quadratic time.
-        spec = new.result_for(
+        new, spec = JaxMap(fn, random).tried_on(
             step, device_spec(self._spec) if before.stage is NO_MAPS else self._spec
         )
         pipeline = before.then(step, before.table, followed_by(before.stage, new))

@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import jax_sgmc_data as jsd
@@ -41,3 +42,43 @@ def test_joining_in_a_loop_does_not_nest(count, mapped):
     parts = [part.map(lambda x: x + 0) for part in parts] if mapped else parts
     data = functools.reduce(lambda joined, part: jsd.concatenate([joined, part]), parts)
     assert data.read([count - 1, 0, 77]).tolist() == [count - 1, 0, 77]
+
+
+def coded(*labels):
+    return jsd.from_table(pd.DataFrame({"k": list(labels)}), ["k"])
+
+
+def test_labels_are_compared_through_nested_joins_and_maps():
+    plain, first, second = jsd.from_arrays({"k": np.int32([0])}), coded("a", "b"), coded("b", "c")
+
+    def doubled(row):
+        return {"k": 2 * row["k"]}
+
+    for parts in (
+        [jsd.concatenate([plain, first]), second],
+        [first.map(doubled), second.map(doubled)],
+        [first.map(doubled), second.map(lambda row: {"k": row["k"] + 1})],
+        [first.map_host(doubled), second.map_host(doubled)],
+    ):
+        with pytest.raises(ValueError, match="one code could stand for two labels"):
+            jsd.concatenate(parts)
+
+
+def test_labels_follow_their_field_through_a_map_or_are_dropped():
+    pairs = jsd.zip(coded("a", "b"), coded("x", "y"))
+    swapped = pairs.map(lambda pair: {"first": pair[1]["k"], "sum": pair[0]["k"] + pair[1]["k"]})
+    assert swapped.categories == {"first": ["x", "y"]}
+    assert list(pairs.map(lambda pair: pair[::-1]).categories.values()) == [["x", "y"], ["a", "b"]]
+
+
+def test_recode_takes_labels_that_no_row_has_any_more_and_refuses_odd_arguments():
+    data = coded("b", "z", "a")
+    with pytest.raises(ValueError, match="the label 'z' in row 1"):
+        data.recode({"k": ["b", "a"]})
+    kept = data.select([0, 2]).recode({"k": ["b", "a"]})
+    assert (kept.read([0, 1])["k"].tolist(), kept.categories) == ([0, 1], {"k": ["b", "a"]})
+    loader = jsd.DeviceLoader(kept, 2, order=jsd.Sequential())
+    assert loader.get_batch(loader.init_state(0))[1]["k"].tolist() == [0, 1]
+    for categories, message in [({"kk": ["a"]}, "fields of codes"), ({"k": ["a", "a"]}, "repeat")]:
+        with pytest.raises(ValueError, match=message):
+            data.recode(categories)

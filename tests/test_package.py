@@ -5,20 +5,23 @@ import graphlib
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
 import jax_sgmc_data as jsd
+from jax_sgmc_data.base import extras
 
 PACKAGE = Path(jsd.__file__).parent
 EXTRAS = {
     *("anndata", "blackjax", "datasets", "hdf5plugin", "hdf5storage", "jax_sgmc", "matplotlib"),
     *("netCDF4", "numpyro", "optax", "orbax", "pandas", "pytest", "scipy", "sklearn", "tables"),
     *("arviz", "numcodecs", "PIL", "polars", "pyarrow", "tensorflow", "tensorstore", "torch"),
-    *("xarray", "zarr"),
+    *("duckdb", "fsspec", "xarray", "zarr"),
 }
 
 # Prints what the statement in its argument changes, beyond what importing JAX does.
@@ -185,3 +188,18 @@ def test_a_cycle_that_is_only_for_types_would_be_seen():
 def test_every_public_name_exists_and_is_documented():
     for module in (jsd, jsd.streams):
         assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
+
+
+def test_a_package_that_is_too_old_is_named(monkeypatch):
+    import pyarrow
+
+    monkeypatch.setattr(pyarrow, "__version__", "9.0.0")
+    with pytest.raises(ImportError, match=r"needs pyarrow 18.0 or later, but found 9\.0\.0"):
+        jsd.from_table(pyarrow.table({"x": [1]}))
+
+
+def test_the_oldest_versions_are_the_bounds_of_the_extras():
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
+    requirements = " ".join(map(" ".join, project["optional-dependencies"].values()))
+    bounds = dict(re.findall(r"(\w+)(?:\[\w+\])?>=([\d.]+)", requirements))
+    assert bounds == extras.OLDEST

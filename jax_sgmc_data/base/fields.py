@@ -73,6 +73,13 @@ def describe(spec: PyTree) -> str:
     return str(jax.tree.map(lambda field: _Text(f"{field.dtype}{list(field.shape)}"), spec))
 
 
+class DoesNotFitError(ValueError):
+    """A value would change in another type. It holds that finding, and then the advice."""
+
+    def __str__(self) -> str:
+        return ". ".join(self.args)
+
+
 def narrow(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Converts to `dtype`. Floats may round; a value that would wrap or overflow is an error."""
     if values.dtype == dtype:
@@ -91,9 +98,9 @@ def narrow(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         remedy = "use a type that holds it"
         if values.dtype.kind == dtype.kind and values.itemsize == 2 * dtype.itemsize >= 8:
             remedy = "keep 64 bits with jax.config.update('jax_enable_x64', True)"
-        raise ValueError(
-            f"{name} holds {values[lost][0]}, which does not fit {dtype}. Rescale the field, or "
-            f"{remedy}."
+        raise DoesNotFitError(
+            f"{name} holds {values[lost][0]}, which does not fit {dtype}",
+            f"Rescale the field, or {remedy}.",
         )
     return result
 

@@ -1,5 +1,6 @@
 """The convention that a boolean field `<name>_mask` says which values of `<name>` are real."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -32,3 +33,34 @@ def masks_of(spec: PyTree) -> dict[int, int]:
 def spread_over(mask: np.ndarray, values: np.ndarray) -> np.ndarray:
     """A mask with an entry for each of its `values`."""
     return np.broadcast_to(np.expand_dims(mask, tuple(range(mask.ndim, values.ndim))), values.shape)
+
+
+def add_mask(fields: dict[Any, Any], name: Any, mask: Any, maker: str) -> None:
+    """Sets `mask` beside the field `name`. `maker` is what asked for it, for the error."""
+    if mask_name(name) in fields:
+        raise ValueError(
+            f"{maker} makes a field {mask_name(name)!r}, but there is a field {mask_name(name)!r} "
+            "already. Rename that one, or leave it out."
+        )
+    fields[mask_name(name)] = mask
+
+
+def with_masks(tree: PyTree, mask_of: Callable[[Any], Any], maker: str) -> PyTree:
+    """`tree`, with `mask_of(field)` beside each field for which that is not None."""
+
+    def visit(node: Any) -> Any:
+        if not isinstance(node, dict):
+            if mask_of(node) is not None:
+                raise ValueError(
+                    f"{maker} adds a field '<name>_mask' beside a field, so its mask needs a name. "
+                    "Make it an entry of a dict, as with fields=['a', 'b']."
+                )
+            return node
+        is_field = {name: jax.tree_util.all_leaves([x]) for name, x in node.items()}
+        fields = {k: x if is_field[k] else with_masks(x, mask_of, maker) for k, x in node.items()}
+        for name, field in node.items():
+            if is_field[name] and (mask := mask_of(field)) is not None:
+                add_mask(fields, name, mask, maker)
+        return fields
+
+    return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, dict))

@@ -6,6 +6,7 @@ operations that only move or label values. What remains is a list of operations,
 and arrays that enter them.
 """
 
+import dataclasses
 import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -82,11 +83,37 @@ def operations_of(closed: ClosedJaxpr, callbacks: bool = True) -> Likeness:
 
 def inputs_in_use(closed: ClosedJaxpr, outputs: Sequence[int]) -> set[int]:
     """The numbers of the inputs on which some `outputs` depend."""
-    listing = _Listing(callbacks=False)
-    results = _written_out(closed, _inputs(closed))
-    for number in outputs:
-        listing.add(results[number])
-    return {int(line[1]) for line in listing.lines if line[0] == "input"}
+    origins = origins_of(closed)
+    return {number for output in outputs for number in origins[output].inputs}
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The numbers of the inputs that an output depends on, and whether it just is one of them."""
+
+    inputs: tuple[int, ...]
+    is_same: bool
+
+
+def origins_of(closed: ClosedJaxpr) -> list[Origin]:
+    """The origin of each output. An input of another type counts as the same."""
+    origins = []
+    for result in _written_out(closed, _inputs(closed)):
+        seen, waiting = set(), [result]
+        while waiting:
+            if isinstance(value := waiting.pop(), _Result) and value.operation not in seen:
+                seen.add(value.operation)
+                waiting += value.operation.operands
+        inputs = tuple(sorted(x.settings for x in seen if x.name == "input"))
+        while isinstance(result, _Result) and result.operation.name in (
+            "convert_element_type",
+            "copy",
+        ):
+            (result,) = result.operation.operands
+        origins.append(
+            Origin(inputs, isinstance(result, _Result) and result.operation.name == "input")
+        )
+    return origins
 
 
 class _Constant(NamedTuple):

@@ -1,6 +1,5 @@
 """Chooses the order that suits a file's layout, without timing anything."""
 
-import bisect
 import dataclasses
 import math
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.fields import device_spec
+from jax_sgmc_data.base.fields import DoesNotFitError, device_spec
 from jax_sgmc_data.cli import text
 from jax_sgmc_data.cli.survey import Survey
 from jax_sgmc_data.cli.text import WIDTH
@@ -24,9 +23,6 @@ from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.transforms.pipeline import Pipeline
 
 BATCH_SIZE = 32
-
-# Up to this many rows a chunk, decoding one for every row wastes too little to give up mixing.
-_FEW_ROWS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,16 +58,15 @@ class Setting:
     def code(self, found: Survey) -> str:
         """A program that defines `data` as the rows that were `found`, and `loader`."""
         lines = ["import jax"] * self.x64
-        lines += [*found.imports, "import jax_sgmc_data as jsd", ""]
+        lines += [*found.program.imports, "import jax_sgmc_data as jsd", ""]
         lines += ["jax.config.update('jax_enable_x64', True)"] * self.x64
-        size = f"min({self.batch_size}, len(data))" if found.is_unread else self.batch_size
-        arguments = [f"batch_size={size}", f"order=jsd.{self.order_code}"]
+        arguments = [f"batch_size={self.batch_size}", f"order=jsd.{self.order_code}"]
         arguments += [f"{name}={value}" for name, value in self._options().items()]
         call = f"loader = jsd.{self.kind.__name__}(data, {', '.join(arguments)})"
         if len(call) > WIDTH:
             spread = "".join(f"    {argument},\n" for argument in ["data", *arguments])
             call = f"loader = jsd.{self.kind.__name__}(\n{spread})"
-        return "\n".join([*lines, *found.setup, f"data = {found.source}", call])
+        return "\n".join([*lines, *found.program.statements, call])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,12 +97,12 @@ def advise(found: Survey, batch_size: int | None, memory_limit: int | None) -> A
     waste = table.decoded_bytes / max(1, sizes.pool_rows(shares) * sizes.row_bytes)
     decoded = f"The chunks take {text.size(table.decoded_bytes)} when decoded"
     limit = f"a memory limit of {text.size(sizes.total)}"
-    long_chunks = [size for size in found.chunk_sizes if size.rows > _FEW_ROWS]
-    if not found.chunk_sizes:
+    block_size = table.chunk_rows or 1
+    if not table.decoded_bytes:
         reason = "Use Shuffle: any row can be read on its own."
     elif table.decoded_bytes <= room:
         reason = f"Use Shuffle. {decoded}, so under {limit} each is decoded only once."
-    elif sum(size.dataset_bytes for size in long_chunks) <= room // 2:
+    elif block_size <= WORTH_LESS_MIXING:
         reason = "Use Shuffle: the chunks hold so few rows that little is decoded in vain."
     elif waste <= WORTH_LESS_MIXING:
         reason = (
@@ -115,36 +110,18 @@ def advise(found: Survey, batch_size: int | None, memory_limit: int | None) -> A
             f"{math.ceil(waste)} times. A larger --memory_limit is faster."
         )
     else:
-        block_size = max(long_chunks, key=lambda size: size.row_bytes).rows
-        order = BlockShuffle(block_size, _widest_window(found, block_size, room))
-        setting = dataclasses.replace(setting, order=order)
+        window = sizes.window(block_size * max(1, table.decoded_bytes // len(table)))
+        setting = dataclasses.replace(setting, order=BlockShuffle(block_size, max(1, window)))
         reason = (
             f"Use BlockShuffle. {decoded}, so under {limit} Shuffle would decode them {waste:.0f} "
             "times an epoch. Divide the window by the number of chains. BlockShuffle mixes less, "
             "which matters if the rows are sorted; to use Shuffle, run convert or raise "
             "--memory_limit."
         )
-        if _window_bytes(found, block_size, 1) > room:
+        if not window:
             reason += " Even a window of one block is too large for this limit, so it will be slow."
     remarks = [*found.remarks(), *found.loading_notes, *overflow]
     return Advice(setting, reason, remarks, sizes)
-
-
-def _window_bytes(found: Survey, block_size: int, window: int) -> int:
-    """The most that the chunks under one window take."""
-    total = 0
-    for size in found.chunk_sizes:
-        nested = found.aligned and not (block_size % size.rows and size.rows % block_size)
-        chunks = window * (-(-block_size // size.rows) + (0 if nested else 1))
-        total += min(chunks * size.rows * size.row_bytes, size.dataset_bytes)
-    return total
-
-
-def _widest_window(found: Survey, block_size: int, room: int) -> int:
-    """Two windows are in use when a loader passes from one to the next, so each gets half."""
-    windows = range(1, len(found.loadable()) // block_size + 1)
-    fitting = bisect.bisect(windows, room // 2, key=lambda n: _window_bytes(found, block_size, n))
-    return max(1, fitting)
 
 
 def _overflow(table: Table) -> list[str]:
@@ -154,6 +131,6 @@ def _overflow(table: Table) -> list[str]:
         table.check_fits(spec)
         if spec != table.spec:
             table.read_as(np.array([0, len(table) - 1]), spec, Reading())
-    except ValueError as error:
-        return [f"{str(error).partition('. Rescale')[0]}, so the code turns on 64-bit types."]
+    except DoesNotFitError as error:
+        return [f"{error.args[0]}, so the code turns on 64-bit types."]
     return []

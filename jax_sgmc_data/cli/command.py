@@ -9,6 +9,18 @@ from absl import flags
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
+CSV_OPTIONS = {
+    "sep": "delim",
+    "quotechar": "quote",
+    "skiprows": "skip",
+    "header": "header",
+    "decimal": "decimal_separator",
+    "thousands": "thousands",
+    "na_values": "nullstr",
+    "encoding": "encoding",
+}
+"""What `--csv` takes, by the names that pandas has made familiar, and then by DuckDB's."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Command:
@@ -48,6 +60,17 @@ class _PixelsParser(flags.ArgumentParser):
         return int(match[1]), int(match[2] or match[1])
 
 
+class _OptionParser(flags.ArgumentParser):
+    def parse(self, argument: str) -> tuple[str, Any]:
+        name, equals, value = argument.partition("=")
+        if not (equals and name in CSV_OPTIONS):
+            raise ValueError(f"expected one of {', '.join(CSV_OPTIONS)}, as in skiprows=2")
+        if name == "na_values":  # An empty cell stays a null.
+            return name, ["", *value.split(",")]
+        known = {"true": True, "false": False}
+        return name, int(value) if value.isdecimal() else known.get(value.lower(), value)
+
+
 def define_file_flags(values: flags.FlagValues) -> None:
     """The arguments of the constructors."""
     flags.DEFINE_list(
@@ -60,7 +83,13 @@ def define_file_flags(values: flags.FlagValues) -> None:
         "group", "/", "The HDF5 or Zarr group from which names start.", flag_values=values
     )
     flags.DEFINE_integer(
-        "axis", 0, "The axis that counts the rows; -1 for MATLAB.", flag_values=values
+        "axis",
+        None,
+        "The axis that counts the rows. By default the first, unless that is in doubt.",
+        flag_values=values,
+    )
+    flags.DEFINE_bool(
+        "raw", False, "Take packed numbers and fill values as they are stored.", flag_values=values
     )
     flags.DEFINE_bool(
         "join",
@@ -73,8 +102,19 @@ def define_file_flags(values: flags.FlagValues) -> None:
         "missing",
         None,
         ["mask", "drop", "error"],
-        "What a null in a table does. By default it is masked.",
+        "What a null in a table does. By default it is an error.",
         flag_values=values,
+    )
+    flags.DEFINE_multi(
+        _OptionParser(),
+        flags.ArgumentSerializer(),
+        "csv",
+        None,
+        f"How to read a CSV file, as in na_values=NA. Repeat it for more of {', '.join(CSV_OPTIONS)}.",
+        flag_values=values,
+    )
+    flags.DEFINE_list(
+        "text", None, "Columns of a CSV file that hold labels, such as 007.", flag_values=values
     )
     flags.DEFINE(
         _PixelsParser(),

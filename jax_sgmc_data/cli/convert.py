@@ -12,7 +12,7 @@ from jax_sgmc_data.cli import text
 from jax_sgmc_data.cli.command import Command
 from jax_sgmc_data.cli.formats.detection import format_by_name, is_zarr_folder, survey
 from jax_sgmc_data.cli.rewriting import has_lists_of_labels, new_paths, rewrite
-from jax_sgmc_data.cli.survey import Survey, call, reasons
+from jax_sgmc_data.cli.survey import Survey, call, columns_of, reasons
 
 
 def _define_flags(values: flags.FlagValues) -> None:
@@ -23,8 +23,10 @@ def _run(paths: list[str], values: flags.FlagValues) -> dict[str, Any]:
     *sources, name = paths
     dest = local_path(name, "convert")
     _check_name(name, dest, values.overwrite)
-    found = survey(sources, values, copying=True)
+    found = survey(sources, values)
     table = found.loadable()
+    if found.unreadable:
+        raise OSError(f"{found.unreadable}. To go without it, name the others in --fields.")
     _check_place(name, dest, found)
     try:
         with replacing(dest) as file:
@@ -62,7 +64,7 @@ def _source(name: str, found: Survey, places: dict[str, str]) -> str:
         arguments.append(repr([field.name for field in found.fields]))
     if found.group not in (None, "/"):
         arguments.append(f"group={found.group!r}")
-    return call("jsd.from_hdf5", *arguments)
+    return call("jsd.from_hdf5", *arguments, *["raw=True"] * found.request.raw)
 
 
 def _check_name(name: str, dest: str, overwrite: bool) -> None:
@@ -78,7 +80,9 @@ def _check_name(name: str, dest: str, overwrite: bool) -> None:
 
 def _check_place(name: str, dest: str, found: Survey) -> None:
     if os.path.exists(dest):
-        for source in (*found.files, *found.depends_on):
+        columns = (column for part in columns_of(found.loadable()) for column in part)
+        others = {file.path for column in columns for file in column.files()}
+        for source in (*found.files, *found.depends_on, *others):
             if os.path.samefile(source, dest):
                 raise ValueError(f"{name} is one of the files being read. Choose another name.")
     for store in map(os.path.realpath, found.files):

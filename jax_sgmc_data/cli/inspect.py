@@ -5,7 +5,7 @@ from typing import Any
 from absl import flags
 
 from jax_sgmc_data.cli import text
-from jax_sgmc_data.cli.advice import BATCH_SIZE, Setting, advise
+from jax_sgmc_data.cli.advice import advise
 from jax_sgmc_data.cli.command import Command, define_loader_flags
 from jax_sgmc_data.cli.formats.detection import survey
 from jax_sgmc_data.cli.survey import reasons
@@ -13,12 +13,11 @@ from jax_sgmc_data.orders.schedule import ROW_LIMIT
 
 
 def _run(paths: list[str], values: flags.FlagValues) -> dict[str, Any]:
-    found = survey(paths, values, describing=True)
-    rows = len(found.table or ())
+    found = survey(paths, values)
+    rows = found.rows
     order = code = None
-    if found.is_unread:
-        setting = Setting(values.batch_size or BATCH_SIZE, memory_limit=values.memory_limit)
-        order, code, notes = setting.order_code, setting.code(found), found.notes
+    if found.obstacle:
+        notes = [*found.notes, found.obstacle]
     elif not rows:
         notes = [*found.notes, "There are no rows to load."]
     elif rows >= ROW_LIMIT:
@@ -32,15 +31,15 @@ def _run(paths: list[str], values: flags.FlagValues) -> dict[str, Any]:
             "name": field.name,
             "dtype": str(field.spec.dtype),
             "row_shape": list(field.spec.shape),
-            "chunks": field.chunks and list(field.chunks),
-            "compression": list(field.compression),
-            "read_by": field.read_by,
+            "chunks": field.storage.chunks and list(field.storage.chunks),
+            "compression": list(field.storage.codecs),
+            "read_by": None if found.obstacle else field.read_by,
         }
         for field in found.fields
     ]
     return {
         "files": found.files,
-        "rows": None if found.is_unread else rows,
+        "rows": rows,
         "fields": fields,
         "left_out": reasons(found.left_out),
         "order": order,
@@ -56,13 +55,12 @@ def _render(report: dict[str, Any]) -> list[str]:
             f"{field['dtype']}{field['row_shape']}",
             " x ".join(map(str, field["chunks"] or ["none"])),
             ", ".join(field["compression"]) or "none",
-            field["read_by"],
+            field["read_by"] or "-",
         ]
         for field in report["fields"]
     ]
-    content = "a table of text" if report["rows"] is None else f"{report['rows']:,} rows"
     return [
-        f"{text.files(report['files'])}: {content}",
+        f"{text.files(report['files'])}: {report['rows']:,} rows",
         text.columns([["field", "row", "chunks", "compression", "read by"], *rows]) if rows else "",
         text.left_out(report),
         *text.advice(report),

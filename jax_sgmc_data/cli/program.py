@@ -22,8 +22,8 @@ _NAME = "jax-sgmc-data"
 _COMMANDS = {"inspect": inspect.COMMAND, "bench": bench.COMMAND, "convert": convert.COMMAND}
 _HELP = {"-h", "--help"}
 _FILES = (
-    "It takes HDF5 (h5ad, 10x and netCDF too), Zarr, Parquet, NumPy's and SciPy's files, and "
-    "images. Several are joined end to end, in your order; a quoted glob takes them in natural "
+    "It takes HDF5 (h5ad, 10x and netCDF too), Zarr, Parquet, CSV, NumPy's and SciPy's files, "
+    "and images. Several are joined end to end, in your order; a quoted glob takes them in natural "
     "order. Only .npy and .npz files are set side by side, as fields."
 )
 

@@ -13,14 +13,15 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
 import h5py
+import jax
 import numpy as np
 
 from jax_sgmc_data.base.fields import row_bytes
 from jax_sgmc_data.base.signals import stop_if_signalled
 from jax_sgmc_data.cli.attributes import copy_attributes
-from jax_sgmc_data.cli.formats.arrays import LABELS_GROUP
 from jax_sgmc_data.cli.survey import Field, Survey, columns_of, count_nonzeros
 from jax_sgmc_data.sources.arrays import CACHE_LINE
+from jax_sgmc_data.sources.catalog.conventions import LABELS_GROUP
 from jax_sgmc_data.sources.columns import Columns
 from jax_sgmc_data.sources.concatenated import Concatenated
 from jax_sgmc_data.sources.reading import Reading
@@ -64,12 +65,18 @@ def rewrite(found: Survey, file: IO[bytes]) -> dict[str, str]:
             if name in sparse:
                 matrices[name] = _reserve_sparse(target, path, field, sparse[name])
             else:
-                rooms[name] = _reserve_dense(target, path, field, table)
+                rooms[field.number] = _reserve_dense(target, path, field, found)
         left_out = copy_attributes(found, target, places)
 
     passes = [_write_sparse(file, sparse[name], *matrices[name]) for name in sparse]
     if rooms:
-        passes.append(_write_dense(file, _only(table, list(rooms)) if sparse else table, rooms))
+        passes.append(
+            _write_dense(
+                file,
+                _only(table, sorted(rooms)) if sparse else table,
+                [rooms[x] for x in sorted(rooms)],
+            )
+        )
     pause = 0.1 if sys.stderr.isatty() else 10  # A log file needs few lines.
     with tqdm(
         total=len(table) * len(passes), unit="row", unit_scale=True, mininterval=pause
@@ -96,15 +103,14 @@ def new_paths(found: Survey) -> dict[str, str]:
 
 def has_lists_of_labels(found: Survey) -> bool:
     """Whether the copy holds datasets of labels, which are not to be loaded as fields."""
-    every = (_labels(field, found.loadable()) for field in found.fields if not field.enum)
+    every = (_labels(field, found) for field in found.fields if not found.enum(field))
     return any(labels and not _suits_enum(labels) for labels in every)
 
 
-def _labels(field: Field, table: Table) -> dict[int, Any]:
+def _labels(field: Field, found: Survey) -> dict[int, Any]:
     """What each code stands for. An enum with wide gaps is not among the table's categories."""
-    known = enumerate(table.categories.get(field.name, ()))
-    own = {code: name for name, code in (field.enum or {}).items()}
-    return own | {code: label for code, label in known if label is not None}
+    known = enumerate(found.labels(field))
+    return found.enum(field) | {code: label for code, label in known if label is not None}
 
 
 def _suits_enum(labels: Mapping[int, Any]) -> bool:
@@ -124,15 +130,15 @@ def _reserve(group: h5py.Group, path: str, shape: tuple[int, ...], dtype: Any) -
     return _Room(dataset.id.get_offset(), np.dtype(dtype), dataset.nbytes // max(1, shape[0]))
 
 
-def _reserve_dense(target: h5py.File, path: str, field: Field, table: Table) -> _Room:
+def _reserve_dense(target: h5py.File, path: str, field: Field, found: Survey) -> _Room:
     """Labels become an enumeration if they can, and else a list that an attribute points to."""
-    shape, dtype, labels = (len(table), *field.spec.shape), field.spec.dtype, _labels(field, table)
-    if labels and (field.enum or _suits_enum(labels)):
+    shape, dtype, labels = (found.rows, *field.spec.shape), field.spec.dtype, _labels(field, found)
+    if labels and (found.enum(field) or _suits_enum(labels)):
         codes = {name: code for code, name in labels.items()}
         return _reserve(target, path, shape, h5py.enum_dtype(codes, dtype))
     room = _reserve(target, path, shape, dtype)
     if labels:
-        values: Any = list(table.categories[field.name])
+        values: Any = list(found.labels(field))
         if not all(isinstance(label, int | float) for label in values):
             values = np.array([str(x).replace("\0", "\\0") for x in values], h5py.string_dtype())
         # This is how anndata 0.7 stored a categorical, which from_hdf5 understands.
@@ -159,20 +165,19 @@ def _index_type(most: int) -> Any:
     return np.int32 if most < 2**31 else np.int64
 
 
-def _only(table: Table, names: list[str]) -> Table:
-    parts = columns_of(table)
-    return Concatenated([Columns({name: part.tree[name] for name in names}) for part in parts])
+def _only(table: Table, numbers: list[int]) -> Table:
+    return Concatenated([Columns([part[x] for x in numbers]) for part in columns_of(table)])
 
 
-def _write_dense(file: IO[bytes], table: Table, rooms: Mapping[str, _Room]) -> Iterator[int]:
+def _write_dense(file: IO[bytes], table: Table, rooms: list[_Room]) -> Iterator[int]:
     """Yields the number of rows in each piece that it has written."""
     table = copy.copy(table)
     most_rows = max(1, _PIECE_BYTES // (row_bytes(table.spec) + _INDEX_BYTES))
     table.chunk_rows = table.chunk_rows and min(table.chunk_rows, most_rows)
     for indices, rows in sweep(table, table.spec):
-        for name, room in rooms.items():
-            room.write(file, int(indices[0]), rows[name])
-        rows.clear()
+        for room, values in zip(rooms, jax.tree.leaves(rows), strict=True):
+            room.write(file, int(indices[0]), values)
+        del rows, values
         yield len(indices)
 
 

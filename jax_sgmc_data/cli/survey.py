@@ -1,19 +1,23 @@
 """What the files on a command line hold, in the same terms for every format."""
 
 import dataclasses
+import pathlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
-from jax_sgmc_data.base.fields import row_bytes
+from jax_sgmc_data.base.fields import field_path, row_bytes
 from jax_sgmc_data.cli import text
 from jax_sgmc_data.cli.text import WIDTH
-from jax_sgmc_data.sources.columns import Columns
+from jax_sgmc_data.sources.catalog.conventions import absolute
+from jax_sgmc_data.sources.catalog.entries import Entry, Meaning, Storage
+from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.concatenated import Concatenated
 from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.sources.sparse import SparseColumn
+from jax_sgmc_data.transforms.pipeline import Pipeline
 
 _INDEX_BYTES = 4
 # What may not be broken across lines: a string, with what is attached to it, or a dict's entry.
@@ -27,19 +31,18 @@ class Request:
     Attributes:
         patterns: The paths and globs as they were given.
         paths: The files and folders that they stand for.
-        describing: Whether no rows need to be read, so that what cannot be is no error.
-        copying: Whether the rows are going into a new file, with their attributes.
     """
 
     patterns: list[str]
     paths: list[str]
-    describing: bool
-    copying: bool
     fields: list[str] | None = None
     group: str = "/"
-    axis: int = 0
+    axis: int | None = None
+    raw: bool = False
     join: bool | None = None
     missing: str | None = None
+    csv: list[tuple[str, Any]] | None = None
+    text: list[str] | None = None
     size: tuple[int, int] | None = None
     mode: str = "RGB"
 
@@ -47,6 +50,32 @@ class Request:
     def argument(self) -> str:
         """The code for a constructor's first argument."""
         return repr(self.patterns[0] if len(self.patterns) == 1 else self.patterns)
+
+    @property
+    def placement(self) -> list[str]:
+        """The arguments `group`, `axis` and `raw`, where they are not the defaults."""
+        group = [f"group={self.group!r}"] * (self.group != "/")
+        return group + [f"axis={self.axis}"] * bool(self.axis) + ["raw=True"] * self.raw
+
+
+class Program:
+    """The code that is printed. It is run as it grows, so the rows that are shown are its rows.
+
+    Whatever comes from a file or a flag must enter it through `repr`.
+    """
+
+    def __init__(self) -> None:
+        self.imports: list[str] = []
+        self.statements: list[str] = []
+        self._names: dict[str, Any] = {}
+        exec("import jax_sgmc_data as jsd", self._names)
+
+    def run(self, statement: str) -> None:
+        exec(statement, self._names)
+        (self.imports if statement.startswith("import ") else self.statements).append(statement)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._names[name]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,30 +85,19 @@ class Field:
     Attributes:
         path: Its place in an HDF5 file, from the root.
         spec: One row, in its stored type.
-        chunks: The shape of a chunk, in the file's own axes.
-        compression: The filters that it went through, in order.
-        enum: The number of each name, if it is an enumeration of HDF5's.
+        number: Its place among the leaves of the table's `spec`.
     """
 
     name: str
     path: str
     spec: jax.ShapeDtypeStruct
     read_by: str
-    chunks: tuple[int, ...] | None = None
-    compression: tuple[str, ...] = ()
-    enum: dict[str, int] | None = None
-
-
-class ChunkSize(NamedTuple):
-    """The rows of one dataset that have to be decoded together, and the dataset's whole size."""
-
-    rows: int
-    row_bytes: int
-    dataset_bytes: int
+    storage: Storage = Storage()  # noqa: RUF009
+    number: int = 0
 
 
 class Attributes(NamedTuple):
-    """What a `file` that is not HDF5 says about the field or group that a copy has at `path`."""
+    """What a `file` says about the field or group that a copy has at `path`."""
 
     file: str
     path: str
@@ -91,41 +109,69 @@ class Survey:
     """The table that some files form, and what else is in them.
 
     Attributes:
+        attributes: Gives what a copy should keep.
         left_out: For each name that is not a field, the end of a sentence that says why.
-        table: A dict of the fields by name, unless there are none.
-        source: The Python expression for the same rows as a `Dataset`.
-        imports: The imports that `source` needs, beside the library's.
-        setup: The statements that have to come before it.
-        is_unread: Whether only running `source` would show what the files hold.
+        meanings: Those of the fields in the first file, if its format has any.
+        obstacle: What the user has to decide before the rows can be loaded.
+        unreadable: Something that is left out only for want of a filter or a file.
+        table: What `program` loads, unless there are no fields or there is an `obstacle`.
         group: The HDF5 group from which names start, if each field is at its `path` in the files.
-        joined: For each HDF5 file, the paths of its groups that are set end to end.
-        attributes: For other formats, what a copy should keep.
         notes: Doubts about the choice of fields.
-        loading_notes: What to know about `source`.
+        loading_notes: What to know about `program`.
         depends_on: Other files from which values are read.
-        chunk_sizes: One for each dataset that has to be decoded.
-        aligned: Whether every file starts at a multiple of its chunks' rows.
     """
 
-    files: list[str]
-    fields: list[Field]
-    left_out: dict[str, str]
+    request: Request
+    attributes: Callable[["Survey"], Iterator[Attributes]]
+    program: Program = dataclasses.field(default_factory=Program)
+    fields: list[Field] = dataclasses.field(default_factory=list)
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    meanings: dict[str, Meaning] = dataclasses.field(default_factory=dict)
+    rows: int = 0
+    obstacle: str = ""
+    unreadable: str = ""
     table: Table | None = None
-    source: str = ""
-    imports: list[str] = dataclasses.field(default_factory=list)
-    setup: list[str] = dataclasses.field(default_factory=list)
-    is_unread: bool = False
     group: str | None = None
-    joined: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    attributes: list[Attributes] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     loading_notes: list[str] = dataclasses.field(default_factory=list)
     depends_on: list[str] = dataclasses.field(default_factory=list)
-    chunk_sizes: list[ChunkSize] = dataclasses.field(default_factory=list)
-    aligned: bool = True
+
+    @property
+    def files(self) -> list[str]:
+        return self.request.paths
+
+    def describe(self, used: Mapping[str, Entry], read_by: str) -> None:
+        """Makes a field of each entry. One that is all of its file is named after that."""
+        for name, entry in used.items():
+            if name == ".":
+                name = pathlib.Path(self.files[0]).resolve().name.partition(".")[0] or "data"
+            path = absolute(absolute("/", self.group), name) if self.group else f"/{name}"
+            self.fields.append(Field(name, path, entry.spec, read_by, entry.storage))
+            self.rows = entry.length or 0
+
+    def fields_argument(self, used: Mapping[str, Entry]) -> list[str]:
+        """The code for `fields`, unless the default gives the same without a warning."""
+        is_default = not any(entry.is_text or entry.aside for entry in used.values())
+        is_all = all(name.startswith("/") for name in self.left_out)
+        return [] if is_default and is_all and not self.request.fields else [repr(list(used))]
+
+    def load(self, source: str) -> None:
+        """Runs the expression for the `Dataset`, and completes the fields from that."""
+        self.program.run(f"data = {source}")
+        self.table = table = Pipeline.of(self.program["data"]).table
+        self.rows, described = len(table), {field.name: field for field in self.fields}
+        first = columns_of(table)[:1]
+        for number, (keys, spec) in enumerate(jax.tree.leaves_with_path(table.spec)):
+            name = field_path(keys) if keys else self.fields[0].name
+            field = described.get(name) or Field(name, f"/{name}", spec, "computed")
+            read_by = first[0][number].read_by if first and name in described else field.read_by
+            described[name] = dataclasses.replace(field, spec=spec, read_by=read_by, number=number)
+        self.fields = list(described.values())
 
     def loadable(self) -> Table:
         """The table, which has to exist and have rows."""
+        if self.obstacle:
+            raise ValueError(f"{self.files[0]}: {self.obstacle}")
         if self.table is None:
             why = [f"{name} {reason}" for name, reason in self.left_out.items()]
             found = "; ".join(why[:3]) + ("; and more" if why[3:] else "")
@@ -135,35 +181,42 @@ class Survey:
             raise ValueError(f"{self.files[0]} has 0 rows, so there is nothing to load.")
         return self.table
 
+    def labels(self, field: Field) -> tuple[Any, ...]:
+        """What a field's codes stand for, if it has any."""
+        table = self.loadable()
+        legend = table.legends.get(field.name if isinstance(table.spec, dict) else "")
+        return (legend and legend.labels) or ()
+
+    def enum(self, field: Field) -> dict[int, Any]:
+        """The labels of an enumeration of HDF5's, by their codes, however far apart those are."""
+        codes = self.meanings.get(field.name, Meaning()).codes
+        return codes.labels if codes and codes.is_enum else {}
+
     def sparse_fields(self) -> dict[str, list[SparseColumn]]:
         """Each file's column of the fields that are sparse in all of them."""
-        parts = columns_of(self.table) if self.table is not None else []
-        columns = {x.name: [part.tree[x.name] for part in parts] for x in self.fields if parts}
+        parts = columns_of(self.loadable())
+        columns: Any = {x.name: [part[x.number] for part in parts] for x in self.fields if parts}
         return {
-            name: own
-            for name, own in columns.items()
-            if all(isinstance(column, SparseColumn) for column in own)
+            x: own for x, own in columns.items() if all(isinstance(c, SparseColumn) for c in own)
         }
 
     def stored_bytes(self) -> int:
         """The size of all rows without compression. A sparse field counts by its nonzeros."""
-        table, sparse = self.loadable(), self.sparse_fields()
-        dense = [spec for name, spec in table.spec.items() if name not in sparse]
-        total = len(table) * row_bytes(dense)
-        for name, columns in sparse.items():
-            entry_bytes = table.spec[name].dtype.itemsize + _INDEX_BYTES
-            total += count_nonzeros(columns) * entry_bytes + len(table) * _INDEX_BYTES
+        sparse = self.sparse_fields()
+        total = self.rows * row_bytes([x.spec for x in self.fields if x.name not in sparse])
+        for columns in sparse.values():
+            entry_bytes = columns[0].spec.dtype.itemsize + _INDEX_BYTES
+            total += count_nonzeros(columns) * entry_bytes + self.rows * _INDEX_BYTES
         return total
 
     def remarks(self) -> list[str]:
         """The `notes`, and what to know of fields that are codes or sparse."""
         notes = list(self.notes)
-        if self.table is None:
-            return notes
-        enums = {field.name for field in self.fields if field.enum}
-        labels = self.table.categories
-        if coded := [name for name in labels if name not in enums]:
-            counts = text.listing([f"{name} ({len(labels[name]):,} labels)" for name in coded])
+        coded = {
+            x.name: len(self.labels(x)) for x in self.fields if self.labels(x) and not self.enum(x)
+        }
+        if coded:
+            counts = text.listing([f"{name} ({count:,} labels)" for name, count in coded.items()])
             note = f"data.categories says what the codes of {counts} stand for."
             if any(name.endswith("/codes") for name in coded):
                 note += " anndata stores a missing value as the code -1."
@@ -175,13 +228,13 @@ class Survey:
         return notes
 
 
-def columns_of(table: Table) -> list[Columns]:
-    """The table of each file, if it is made of separately stored columns."""
+def columns_of(table: Table) -> list[list[Column]]:
+    """The columns of each file, if a table is made of separately stored ones."""
     parts = table.parts if isinstance(table, Concatenated) else [table]
-    return [part for part in parts if isinstance(part, Columns)]
+    return [jax.tree.leaves(part.tree) for part in parts if isinstance(part, Columns)]
 
 
-def count_nonzeros(columns: list[SparseColumn]) -> int:
+def count_nonzeros(columns: Iterable[SparseColumn]) -> int:
     return sum(int(column.storage.starts[-1] - column.storage.starts[0]) for column in columns)
 
 
@@ -202,13 +255,6 @@ def call(function: str, *arguments: str) -> str:
                 lines.append("     ")
             lines[-1] += f"{piece} "
     return "\n".join([f"{function}(", *(line.rstrip() for line in lines), ")"])
-
-
-def why_unused(length: int, rows: int, chosen_by_user: bool) -> str:
-    """Why an array that could be loaded is not a field."""
-    if chosen_by_user:
-        return "is not in --fields"
-    return f"has {length} rows, but the fields have {rows}"
 
 
 def reasons(left_out: dict[str, str]) -> list[dict[str, str]]:

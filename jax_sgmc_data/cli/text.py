@@ -10,8 +10,18 @@ WIDTH = 88
 _MOST_LEFT_OUT = 200
 
 
+def printable(words: str) -> str:
+    """A name from a file, which can then neither start a line of its own nor steer the terminal.
+
+    >>> print(printable("a\\nimport b"))
+    a\\nimport b
+    """
+    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in words)
+
+
 def columns(rows: Sequence[Sequence[str]], numbers_from: int | None = None) -> str:
     """An indented table. The columns from `numbers_from` on are aligned to the right."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     split = len(widths) if numbers_from is None else numbers_from
 
@@ -54,7 +64,7 @@ def listing(names: Sequence[str], most: int = 6) -> str:
 
 
 def files(paths: Sequence[str]) -> str:
-    return paths[0] if len(paths) == 1 else f"{len(paths)} files, {paths[0]} to {paths[-1]}"
+    return printable(f"{len(paths)} files, {paths[0]} to {paths[-1]}" if paths[1:] else paths[0])
 
 
 def left_out(report: dict[str, Any]) -> str:
@@ -67,7 +77,9 @@ def left_out(report: dict[str, Any]) -> str:
 
 def advice(report: dict[str, Any]) -> list[str]:
     """The paragraphs that end a report. The code is not indented, so that it can be pasted."""
-    notes = (textwrap.fill(note, WIDTH, break_on_hyphens=False) for note in report["notes"])
+    notes = (
+        textwrap.fill(printable(note), WIDTH, break_on_hyphens=False) for note in report["notes"]
+    )
     return [*notes, report["code"]]
 
 

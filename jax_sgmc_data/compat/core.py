@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from jax import lax
 
 from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.base.fields import PyTree
+from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.compat.abstract import (
     CacheState,
     DataLoader,
@@ -68,7 +68,7 @@ def random_reference_data(
     """
     mb_size = _checked_batch_size(data_loader, mb_size)
     if isinstance(data_loader, HostDataLoader):
-        feed = _feed(data_loader, cached_batches_count, mb_size, verify_calls, stacklevel=3)
+        feed = _feed(data_loader, cached_batches_count, mb_size, verify_calls)
         return lambda **options: feed.start(False, **options), feed.draw, feed.release
     assert isinstance(data_loader, DeviceDataLoader)
     if cached_batches_count != 1:
@@ -159,20 +159,17 @@ def _checked_batch_size(loader: Any, mb_size: Any) -> int:
 def _full_pass(loader: Any, cache_size: int, mb_size: Any) -> "DevicePass | HostPass":
     mb_size = _checked_batch_size(loader, mb_size)
     if isinstance(loader, HostDataLoader):
-        return HostPass(_feed(loader, cache_size, mb_size, strict=True, stacklevel=4))
+        return HostPass(_feed(loader, cache_size, mb_size, strict=True))
     return DevicePass(loader, mb_size)
 
 
-def _feed(
-    loader: HostDataLoader, cache_size: int, mb_size: int, strict: bool, stacklevel: int
-) -> Feed:
+def _feed(loader: HostDataLoader, cache_size: int, mb_size: int, strict: bool) -> Feed:
     cache_size = whole_number("cached_batches_count", cache_size)
     count = loader.static_information["observation_count"]
     if cache_size * mb_size > count:
-        warnings.warn(
+        warn(
             f"Cached batches hold {cache_size * mb_size} rows, but the data has only {count}. A "
             "DeviceNumpyDataLoader would take less device memory.",
-            stacklevel=stacklevel,
         )
     if chains := pure_chains(loader):
         return PureFeed(loader, cache_size, mb_size, chains)

@@ -6,7 +6,6 @@ with every `get_batches`, and so needs a relay.
 
 import abc
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from jax.experimental import io_callback
 
 from jax_sgmc_data.base.fields import PyTree, device_spec, narrow_all, spec_of
 from jax_sgmc_data.base.traces import holds_tracer
+from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.bridge.callback import call_host
 from jax_sgmc_data.bridge.refill import refilled, take_and_advance
 from jax_sgmc_data.bridge.relay import TOKEN, Relay
@@ -202,7 +202,7 @@ class StatefulFeed(Feed):
         )
         if self._strict:
             raise RuntimeError(message)
-        warnings.warn(message, stacklevel=1)
+        warn(message)
 
     def _read(self, chain_id: int) -> PyTree:
         rows, mask = self.loader.get_batches(chain_id)
@@ -229,8 +229,7 @@ def _check_device_count(device_count: int) -> None:
             "the number of devices that run copies of this state."
         )
     if device_count != 1:
-        warnings.warn(
+        warn(
             f"device_count is {device_count}: a stateful loader keeps each block until that many "
-            "devices have asked for it. The built-in loaders do not need the argument.",
-            stacklevel=3,
+            "devices have asked for it. The built-in loaders do not need the argument."
         )

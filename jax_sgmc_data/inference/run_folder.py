@@ -9,7 +9,6 @@ import contextlib
 import json
 import math
 import os
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -20,6 +19,7 @@ import numpy as np
 
 from jax_sgmc_data.base.locking import folder_lock, is_at
 from jax_sgmc_data.base.replacing import local_path, make_folder, replacing, sync_folder
+from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.inference.recipe import Recipe
 from jax_sgmc_data.inference.stored_trees import Leaf, Outline, leaves_of
 
@@ -174,10 +174,9 @@ class RunFolder:
             except BlockingIOError as error:
                 raise self._busy() from error
             if not locked:
-                warnings.warn(
+                warn(
                     f"{self.path} cannot be locked, so a second writer would go unnoticed. Make "
-                    "sure that only one job runs in it at a time.",
-                    stacklevel=1,
+                    "sure that only one job runs in it at a time."
                 )
             if overwrite:
                 self._remove_steps()

@@ -122,7 +122,7 @@ def _with_cast_inside(table: Table) -> Table:
     if isinstance(view, Selection):
         return Selection(cast(view.base, spec), view.rows, "")
     if isinstance(view, Concatenated):
-        return Concatenated([cast(part, spec) for part in view.parts], recoded=True)
+        return Concatenated([cast(part, spec) for part in view.parts])
     if isinstance(view, Zipped):
         return Zipped(list(map(cast, view.parts, spec)))
     if isinstance(view, Segmented):
@@ -222,7 +222,7 @@ def _sparse(rows: _Rows) -> Sparse:
 
 
 def _dense(rows: _Rows) -> PyTree:
-    table = rows.tables[0] if len(rows.tables) == 1 else Concatenated(rows.tables, recoded=True)
+    table = rows.tables[0] if len(rows.tables) == 1 else Concatenated(rows.tables)
     arrays = _copy(table if rows.chosen is None else Selection(table, rows.chosen, ""))
     return jax.tree.map(lambda x: Dense(jax.device_put(_flat(x)), x.shape[1:]), arrays)
 

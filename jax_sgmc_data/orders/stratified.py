@@ -1,6 +1,5 @@
 """Stratified sampling."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from jax_sgmc_data.base.arguments import proportions
 from jax_sgmc_data.base.grouping import group_rows
+from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.orders import words
 from jax_sgmc_data.orders.hashing import fold
 from jax_sgmc_data.orders.keys import epoch_key
@@ -193,13 +193,12 @@ def _warn_of_other_shares(asked: np.ndarray, quotas: np.ndarray) -> None:
     real = quotas / batch_size
     factors = real / asked
     if max(factors.max(), 1 / factors.min()) > _FAR_OFF + 1e-6:
-        warnings.warn(
+        warn(
             f"Stratified was asked for the shares {asked.round(4).tolist()!r:.200}, but every "
             f"class gets a whole number of rows and at least one, so a batch of {batch_size} holds "
             f"{quotas.tolist()!r:.200}: shares of {real.round(4).tolist()!r:.200}"
             f". info.weight allows for that. To get the shares, use a batch_size of "
-            f"{round(1 / asked.min())} or more, or Weighted.",
-            stacklevel=7,
+            f"{round(1 / asked.min())} or more, or Weighted."
         )
 
 

@@ -148,6 +148,6 @@ def _check_matrix_of(name: str, table: Any, matrix: np.ndarray) -> None:
         except ValueError as error:
             raise ValueError(
                 f"{name} is a table, and as one matrix of {matrix.dtype} its column {label!r} "
-                f"would change: {str(error).partition('. ')[0]}. Load it with from_table, which "
+                f"would change: {error.args[0]}. Load it with from_table, which "
                 "keeps the type of each column."
             ) from None

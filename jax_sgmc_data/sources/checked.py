@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree, map_fields, narrow, native, unsupported
 from jax_sgmc_data.base.foreign import without_gaps
+from jax_sgmc_data.base.retries import retried
 from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Source, Table, read_once_each
 
@@ -51,7 +52,7 @@ class CheckedSource(Table):
         return super().chunk_of(indices)
 
     def _read(self, indices: np.ndarray) -> PyTree:
-        rows = self._source.read(indices.copy())
+        rows = retried(self._name, lambda: self._source.read(indices.copy()))
         try:
             jax.tree.map(lambda *_: None, self.spec, rows)
         except ValueError as error:

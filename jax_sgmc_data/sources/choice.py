@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sgmc_data.base.fields import PyTree, narrow, native, unsupported
+from jax_sgmc_data.base.fields import DoesNotFitError, PyTree, narrow, native, unsupported
 
 
 @jax.tree_util.register_dataclass
@@ -104,10 +104,10 @@ def exactly(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         changed = result.real.astype(values.dtype) != values
     changed |= result.real.astype(np.float64) >= float(np.iinfo(values.dtype).max + 1)
     if changed.any():
-        raise ValueError(
-            f"{name} holds {values[changed][0]}, which {dtype} cannot hold exactly. Make it a "
-            "field of its own, with an integer type wherever it is stored, or give its matrix a "
-            "wider dtype=."
+        raise DoesNotFitError(
+            f"{name} holds {values[changed][0]}, which {dtype} cannot hold exactly",
+            "Make it a field of its own, with an integer type wherever it is stored, or give its "
+            "matrix a wider dtype=.",
         )
     return result
 

@@ -10,6 +10,7 @@ class ChunkedColumn(Member):
     """All of a `Chunked` whose row is a single array."""
 
     storage: Chunked
+    read_by = "whole chunks"
 
     def __init__(self, storage: Chunked) -> None:
         self.storage = storage

@@ -1,14 +1,17 @@
 """A table made of separately stored fields."""
 
 import abc
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.fields import PyTree, field_path, narrow, row_bytes
+from jax_sgmc_data.base.fields import PyTree, narrow, row_bytes
+from jax_sgmc_data.base.grouping import ranges
 from jax_sgmc_data.sources.choice import Matrix, exactly, matrix_width, refuse_codes, refuse_whole
+from jax_sgmc_data.sources.files import File
+from jax_sgmc_data.sources.legends import PLAIN, Legend, by_path, joint_units
 from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import CHEAP_BYTES, Table, slabs
 
@@ -19,8 +22,10 @@ class Column(abc.ABC):
     Attributes:
         name: How errors refer to it.
         spec: One row.
-        labels: If its values are codes, what each stands for.
-        headings: The name of each place on a row's first axis, such as a gene's, if there are any.
+        legend: What its numbers stand for.
+        read_by: The way in which it is read, in a word or two.
+        may_refuse: Whether a read can meet numbers that are no values, and so raise.
+        integer: If its floats stand for integers, one of those that float32 cannot hold.
     """
 
     name: str
@@ -29,8 +34,10 @@ class Column(abc.ABC):
     chunk_rows: int | None = None
     on_device: bool = False
     first_rows: int | None = None
-    labels: tuple[Any, ...] | None = None
-    headings: tuple[Any, ...] | None = None
+    legend: Legend = PLAIN
+    read_by: str = "memory"
+    may_refuse: bool = False
+    integer: int | None = None
 
     @abc.abstractmethod
     def take(self, indices: np.ndarray) -> np.ndarray:
@@ -47,6 +54,10 @@ class Column(abc.ABC):
         """As for a `Table`."""
         return joint_witness(self.storages())
 
+    def files(self) -> list[File]:
+        """Those that its values are read from, as far as its storages tell."""
+        return [file for storage in self.storages() for file in getattr(storage, "files", ())]
+
     def storages(self) -> list["Storage"]:
         """What `Columns` should read for it, once for all the columns that name the same."""
         return []
@@ -54,6 +65,17 @@ class Column(abc.ABC):
     def take_from(self, found: Mapping["Storage", Any], indices: np.ndarray) -> np.ndarray:
         """`take`, given what its `storages` hold at `indices`."""
         return self.take(indices)
+
+    def take_runs(self, starts: np.ndarray, counts: np.ndarray, reading: Reading) -> np.ndarray:
+        """`counts` rows from each of `starts` on, end to end. They may be read-only."""
+        indices = ranges(starts, counts)
+        return self.take_from({x: x.gather(indices, reading) for x in self.storages()}, indices)
+
+    def narrowed(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """Some of its `values` in another type, unless that would change them."""
+        if self.integer is not None:
+            exactly(self.name, np.array([self.integer]), dtype)
+        return narrow(self.name, values, dtype)
 
 
 class Storage(Protocol):
@@ -87,6 +109,47 @@ class Member(Column):
         return self.extract(found[self.storage])
 
 
+class Changed(Column):
+    """Another column, whose rows pass through `change(rows, indices)` and so get this `dtype`.
+
+    For `take_runs`, the indices are None.
+    """
+
+    def __init__(
+        self, inner: Column, change: Callable[[np.ndarray, Any], np.ndarray], dtype: Any = None
+    ) -> None:
+        for name in (
+            "name",
+            "length",
+            "chunk_rows",
+            "first_rows",
+            "legend",
+            "read_by",
+            "may_refuse",
+        ):
+            setattr(self, name, getattr(inner, name))
+        self.spec = jax.ShapeDtypeStruct(inner.spec.shape, dtype or inner.spec.dtype)
+        self.inner, self._change = inner, change
+
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        return self._change(self.inner.take(indices), indices)
+
+    def take_from(self, found: Mapping[Storage, Any], indices: np.ndarray) -> np.ndarray:
+        return self._change(self.inner.take_from(found, indices), indices)
+
+    def take_runs(self, starts: np.ndarray, counts: np.ndarray, reading: Reading) -> np.ndarray:
+        return self._change(self.inner.take_runs(starts, counts, reading), None)
+
+    def storages(self) -> list[Storage]:
+        return self.inner.storages()
+
+    def witness(self) -> Any:
+        return self.inner.witness()
+
+    def close(self) -> None:
+        self.inner.close()
+
+
 class MatrixColumn(Column):
     """Columns side by side."""
 
@@ -94,7 +157,7 @@ class MatrixColumn(Column):
         for part in matrix.parts:
             if not isinstance(part, Column):
                 refuse_whole(jax.tree.leaves(part)[0].name)
-            if part.labels is not None:
+            if part.legend.labels is not None:
                 refuse_codes(part.name)
         self._parts: list[Column] = list(matrix.parts)
         names = [part.name for part in self._parts]
@@ -104,6 +167,8 @@ class MatrixColumn(Column):
         self.spec = jax.ShapeDtypeStruct((width,), matrix.dtype)
         self.chunk_rows = max(part.chunk_rows or 0 for part in self._parts) or None
         self.first_rows = min(filter(None, (part.first_rows for part in self._parts)), default=None)
+        self.may_refuse = any(part.may_refuse for part in self._parts)
+        self.legend = Legend(units=joint_units([part.legend.units for part in self._parts]))
         for part in self._parts:
             if part.spec.dtype.kind in "iu" and part.is_cheap_to_scan():
                 for indices in slabs(self.length, row_bytes(part.spec), part.chunk_rows):
@@ -182,16 +247,7 @@ class Columns(Table):
             [column.name for column in self._columns], [column.length for column in self._columns]
         )
         self.spec = jax.tree.map(lambda column: column.spec, tree)
-        self.categories = {
-            field_path(path): column.labels
-            for path, column in jax.tree.leaves_with_path(tree)
-            if column.labels is not None
-        }
-        self.headings = {
-            field_path(path): column.headings
-            for path, column in jax.tree.leaves_with_path(tree)
-            if column.headings is not None
-        }
+        self.legends = by_path(jax.tree.map(lambda column: column.legend, tree))
         self._storages = list(dict.fromkeys(x for c in self._columns for x in c.storages()))
         self.decoded_bytes = sum(storage.decoded_bytes for storage in self._storages)
         self.threads = max(
@@ -215,15 +271,17 @@ class Columns(Table):
         found = {storage: storage.gather(indices, reading) for storage in self._storages}
         fields, structure = jax.tree.flatten(spec)
         pairs = zip(self._columns, fields, strict=True)
-        rows = [narrow(x.name, x.take_from(found, indices), field.dtype) for x, field in pairs]
+        rows = [x.narrowed(x.take_from(found, indices), field.dtype) for x, field in pairs]
         return jax.tree.unflatten(structure, rows)
 
     def check_fits(self, spec: PyTree) -> None:
         for column, field in zip(self._columns, jax.tree.leaves(spec), strict=True):
             # Asked first, since it fetches a JAX array, which must not happen in a callback.
-            if column.is_cheap_to_scan() and field.dtype != column.spec.dtype:
+            if column.is_cheap_to_scan() and (
+                field.dtype != column.spec.dtype or column.may_refuse
+            ):
                 for indices in slabs(self._length, row_bytes(column.spec), column.chunk_rows):
-                    narrow(column.name, column.take(indices), field.dtype)
+                    column.narrowed(column.take(indices), field.dtype)
 
     def fingerprint(self) -> str:
         return self._fingerprint or super().fingerprint()

@@ -1,13 +1,12 @@
 """Tables end to end."""
 
-import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree, row_bytes
+from jax_sgmc_data.sources.legends import Legends
 from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import CHEAP_BYTES, Derived, Table
 
@@ -43,85 +42,14 @@ def places_of_each(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     return ((label, places[part]) for label, part in groups)
 
 
-class LocalLabels(tuple[str, ...]):
-    """Labels that name things within some `files`. In other files, the same names are other things.
-
-    An HDF5 file's `episode_0` is one of these, where a label such as "cat" is not.
-    """
-
-    files: tuple[str, ...] = ()
-
-
-def joint_categories(parts: Sequence[Table], recoded: bool = False) -> dict[str, tuple[Any, ...]]:
-    """The labels of tables that are joined. Refuses those in which a code would mean two things.
-
-    If the parts have maps of their own, these may have `recoded` such a field to make them agree.
-    It then merely has no labels.
-    """
-    found: dict[str, tuple[Any, ...]] = {}
-    unknown = set()
-    for number, part in enumerate(parts):
-        for name, labels in part.categories.items():
-            known = found.setdefault(name, labels)
-            merged = _merged(known, labels)
-            if merged is not None:
-                found[name] = merged
-            elif recoded:
-                unknown.add(name)
-            else:
-                raise ValueError(
-                    f"field {name!r} has the categories {_shown(labels)} in part {number}, "
-                    f"but {_shown(known)} in an earlier one, so one code could stand for two "
-                    "labels. Pass all the files or rows to one constructor, which numbers them "
-                    "together, and take the parts from that."
-                )
-    return {name: found[name] for name in parts[0].categories if name not in unknown}
-
-
-def _check_same_order(parts: Sequence[Table]) -> None:
-    """Refuses tables in which one named column, such as a gene, stands at different places."""
-    first: dict[str, tuple[Any, ...]] = {}
-    for number, part in enumerate(parts):
-        for name, headings in part.headings.items():
-            known = first.setdefault(name, headings)
-            if headings != known and set(headings) == set(known):
-                raise ValueError(
-                    f"field {name!r} has the columns {list(headings)!r:.200} in part {number}, but "
-                    f"{list(known)!r:.200} in an earlier one. Pass all the files to one "
-                    "constructor, which lines them up."
-                )
-
-
-def _merged(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """The labels of both, if they differ only in codes that one of them does not use."""
-    if isinstance(first, LocalLabels) and isinstance(second, LocalLabels):
-        return first if (first, first.files) == (second, second.files) else None
-    if first == second:
-        return first
-    pairs = list(itertools.zip_longest(first, second))
-    merged = tuple(b if a is None else a for a, b in pairs)
-    used = [label for label in merged if label is not None]
-    agree = all(a is None or b is None or a == b for a, b in pairs)
-    return merged if agree and len(set(used)) == len(used) else None
-
-
-def _shown(labels: tuple[Any, ...]) -> str:
-    files = f" of {', '.join(labels.files):.200}" if isinstance(labels, LocalLabels) else ""
-    return f"{list(labels)!r:.200}{files}"
-
-
 class Concatenated(Derived):
-    """The rows of tables with equal specs, one after another."""
+    """The rows of tables with equal specs, one after another. The caller joins their `legends`."""
 
     def __init__(
-        self, parts: Sequence[Table], fingerprint: str | None = None, recoded: bool = False
+        self, parts: Sequence[Table], fingerprint: str | None = None, legends: Legends | None = None
     ) -> None:
         super().__init__(parts, fingerprint)
-        self.spec = parts[0].spec
-        recoded = recoded or self.is_mapped
-        self.categories = joint_categories(parts, recoded)
-        if not recoded:
-            _check_same_order(parts)
+        self.spec, self.legends = parts[0].spec, legends or {}
         # Joined parts are taken apart, so that joining in a loop does not nest ever deeper.
         self.parts, lengths = [], [np.zeros(1, np.int64)]
         for part in parts:
@@ -180,6 +108,6 @@ class Concatenated(Derived):
     def check_fits(self, spec: PyTree) -> None:
         pairs = zip(jax.tree.leaves(self.spec), jax.tree.leaves(spec), strict=True)
         narrowed = [stored for stored, wanted in pairs if stored.dtype != wanted.dtype]
-        if len(self) * row_bytes(narrowed) <= CHEAP_BYTES:
+        if len(self) * row_bytes(narrowed or spec) <= CHEAP_BYTES:
             for part in self.parts:
                 part.check_fits(spec)

@@ -40,6 +40,7 @@ class File:
     until that read ends.
     """
 
+    is_local = True
     may_grow = False
     """Set while a writer has the file open, so that only its loss or shrinking is a fault."""
 
@@ -52,7 +53,7 @@ class File:
             raise FileNotFoundError(f"{self.name}: there is no such file (looked for {self.path}).")
         self._stamp = self._current_stamp()
 
-    def _current_stamp(self) -> tuple[int, int, int]:
+    def _current_stamp(self) -> tuple[Any, ...]:
         status = os.stat(self.path)
         return status.st_ino, status.st_size, status.st_mtime_ns
 
@@ -60,7 +61,7 @@ class File:
     def size(self) -> int:
         return self._stamp[1]
 
-    def witness(self) -> tuple[int, int]:
+    def witness(self) -> tuple[Any, ...]:
         """Its size and the time of its last change, which a move keeps."""
         return self._stamp[1:]
 
@@ -149,6 +150,15 @@ class File:
     def __del__(self) -> None:
         if _handles:  # None while the interpreter shuts down.
             self.close()
+
+
+@contextlib.contextmanager
+def unchanged(files: Iterable[File], name: str) -> Iterator[None]:
+    """`File.unchanged` for all the files."""
+    with contextlib.ExitStack() as checks:
+        for file in files:
+            checks.enter_context(file.unchanged(name))
+        yield
 
 
 def _map(path: str) -> mmap.mmap:

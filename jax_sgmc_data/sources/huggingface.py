@@ -15,6 +15,7 @@ from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.base.extras import import_extra
 from jax_sgmc_data.base.fields import describe, native
+from jax_sgmc_data.base.masks import add_mask
 from jax_sgmc_data.base.padding import check_lengths
 from jax_sgmc_data.sources.arrow import ArrowColumn, ArrowRows, MaskColumn, is_list, is_text
 from jax_sgmc_data.sources.columns import Column, Columns, Member
@@ -102,9 +103,9 @@ class _Builder:
                 value = _for_column(self.pad_value, path, 0)
                 tree[key] = ArrowColumn(rows, length, value, self.truncate)
                 if length is not None:
-                    masks[f"{key}_mask"] = MaskColumn(rows, length)
+                    masks[key] = MaskColumn(rows, length)
         for key, mask in masks.items():
-            _add(tree, key, mask, "padding")
+            add_mask(tree, key, mask, "padding")
         return tree
 
     def tokens(self, arrays: Mapping[str, Any], tokenizer: Any) -> "Tokens":

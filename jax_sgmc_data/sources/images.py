@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import warnings
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +14,9 @@ from jax_sgmc_data.base.extras import import_extra
 from jax_sgmc_data.base.fields import PyTree, narrow_all
 from jax_sgmc_data.base.frozen import replaced
 from jax_sgmc_data.base.image_sizes import centered, height_and_width
+from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.sources.files import expand_paths, natural_order
+from jax_sgmc_data.sources.legends import Legend
 from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import FIRST_ROWS_FROM_PYTHON, Table, read_once_each
 from jax_sgmc_data.sources.stamps import ABSENT, check_stamp, stamp
@@ -32,6 +33,7 @@ _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 _CHANNELS = {"RGB": (3,), "RGBA": (4,), "L": ()}
 # A JPEG is shrunk while it is decoded, but to no less than this many times the final size.
 _DRAFT_MARGIN = 2
+_PAGE_KIND_TAG, _BITS_TAG, _PHOTOMETRY_TAG, _WHITE_IS_ZERO = 254, 258, 262, 0
 _ORIENTATION_TAG = 0x0112
 
 
@@ -153,7 +155,7 @@ class Images(Table):
         self.spec = {"image": jax.ShapeDtypeStruct(self._size + _CHANNELS[mode], np.uint8)}
         if self._labels is not None:
             self.spec["label"] = jax.ShapeDtypeStruct((), np.int32)
-            self.categories = {"label": listing.categories}
+            self.legends = {"label": Legend(listing.categories)}
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -199,23 +201,20 @@ class Images(Table):
 
 def _warn_of_layout(listing: Listing) -> None:
     if listing.categories and {name.lower() for name in listing.categories} <= _SPLITS:
-        warnings.warn(
+        warn(
             f"the labels are the subfolders {list(listing.categories)}, which look like splits. To "
-            "get the classes within one as labels, name that subfolder.",
-            stacklevel=4,
+            "get the classes within one as labels, name that subfolder."
         )
     if listing.unlabelled:
-        warnings.warn(
+        warn(
             f"{len(listing.unlabelled)} image(s), such as {listing.unlabelled[0]}, are left out, "
-            "because they lie in no subfolder and so have no label.",
-            stacklevel=4,
+            "because they lie in no subfolder and so have no label."
         )
     if listing.empty_folders:
-        warnings.warn(
+        warn(
             f"the subfolders {list(listing.empty_folders)!r:.200} hold no images, so they get no "
             "label. If they do in another split, its labels are numbered differently: compare the "
-            "categories of both.",
-            stacklevel=4,
+            "categories of both."
         )
 
 
@@ -243,6 +242,7 @@ def _decode(path: str, size: tuple[int, ...], mode: str) -> np.ndarray:
     pillow = import_extra("PIL.Image", "images", "from_images")
     with pillow.open(path) as image:
         if image.format == "TIFF":
+            _check_one_page(image)
             image.load()  # Pillow sets these upright itself, and then drops the tag.
         swap, flips = _TURNS.get(image.getexif().get(_ORIENTATION_TAG), _Turn(False, ()))
         # Pillow puts the width first, so its order is that of the upright axes if they swap.
@@ -264,6 +264,15 @@ def _decode(path: str, size: tuple[int, ...], mode: str) -> np.ndarray:
     return np.flip(pixels.swapaxes(0, 1) if swap else pixels, flips)
 
 
+def _check_one_page(image: Any) -> None:
+    """A TIFF's further pages are data too, unless they are marked as previews."""
+    for page in range(1, image.n_frames):
+        image.seek(page)
+        if not image.tag_v2.get(_PAGE_KIND_TAG, 0) & 1:
+            raise ValueError(f"it has {image.n_frames} pages. Save each as a file of its own")
+    image.seek(0)
+
+
 def _covering(shape: tuple[int, ...], size: tuple[int, ...]) -> tuple[int, ...]:
     """The smallest size with the proportions of `shape` that covers `size`."""
     (height, width), (least_height, least_width) = shape, size
@@ -275,11 +284,17 @@ def _covering(shape: tuple[int, ...], size: tuple[int, ...]) -> tuple[int, ...]:
 
 def _in_mode(image: Any, mode: str) -> Any:
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
-        # Pillow's own conversion would cut off all above 255.
-        levels = (np.asarray(image).astype(np.uint32) + 128) // 257
-        image = import_extra("PIL.Image", "images", "from_images").fromarray(
-            levels.astype(np.uint8)
-        )
+        # Pillow's own conversion would cut off all above 255, and it heeds neither of these tags.
+        tags = getattr(image, "tag_v2", {})
+        levels, white = np.asarray(image).astype(np.uint32), 2 ** tags.get(_BITS_TAG, (16,))[0] - 1
+        if white == 2**16 - 1 and 0 < levels.max() <= 255:
+            raise ValueError(
+                f"it has 16 bits, but no value above {levels.max()}, so it would come out black. "
+                "Save it with 8 bits, or decode such files yourself for from_indexable"
+            )
+        levels = white - levels if tags.get(_PHOTOMETRY_TAG) == _WHITE_IS_ZERO else levels
+        pixels = ((levels * 255 + white // 2) // white).astype(np.uint8)
+        image = import_extra("PIL.Image", "images", "from_images").fromarray(pixels)
     elif image.mode in ("I", "F"):
         raise ValueError(
             "it has signed, 32-bit or floating-point pixels, which have no fixed white. Save it "

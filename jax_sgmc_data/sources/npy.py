@@ -1,21 +1,28 @@
 """NumPy's own files, through memory maps."""
 
+import contextlib
 import dataclasses
+import functools
 import io
 import math
 import os
+import posixpath
 import struct
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.fields import PyTree, native, unsupported
+from jax_sgmc_data.base.fields import PyTree, native
 from jax_sgmc_data.base.log import log
 from jax_sgmc_data.sources.arrays import ArrayColumn, take_mapped_rows
+from jax_sgmc_data.sources.catalog.assembly import columns_of
+from jax_sgmc_data.sources.catalog.codes import text_column
+from jax_sgmc_data.sources.catalog.entries import Catalog, Entry, Fault, Problem, Storage
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.files import OTHER_READERS, File
 from jax_sgmc_data.sources.source import CHEAP_BYTES
@@ -25,33 +32,33 @@ _LONGEST_HEADER = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
-class Refused:
-    """An array that cannot be a field. `problem` ends a sentence that `name` begins."""
-
-    name: str
-    problem: str
-    advice: str
-
-
-@dataclasses.dataclass(frozen=True)
 class StoredArray:
-    """Where an array lies in a file."""
+    """Where an array lies in a file. `entry` is its name in an archive that compresses it."""
 
     file: File
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
     order: str
+    entry: str | None = None
 
     def view(self, members: tuple[str, ...]) -> np.ndarray:
-        array = self.file.mapped(self.offset, self.shape, self.dtype, order=self.order)
-        for member in members:
-            array = array[member]
-        return array
+        if self.entry is None:
+            array = self.file.mapped(self.offset, self.shape, self.dtype, order=self.order)
+        else:
+            array = self._loaded
+        return functools.reduce(lambda x, member: x[member], members, array)
+
+    @functools.cached_property
+    def _loaded(self) -> np.ndarray:
+        with _archive(self.file) as archive, archive.open(self.entry) as member:
+            return np.lib.format.read_array(member, max_header_size=_LONGEST_HEADER)
 
 
 class MappedColumn(Column):
     """A stored array, or one of its named members."""
+
+    read_by = "memory map"
 
     def __init__(self, name: str, stored: StoredArray, members: tuple[str, ...]) -> None:
         array = stored.view(members)
@@ -73,37 +80,96 @@ class MappedColumn(Column):
 
 def npy_table(paths: PyTree) -> Columns:
     """The table of a pytree of `.npy` and `.npz` paths."""
-    tree = jax.tree.map(npy_contents, paths)
-    for found in jax.tree.leaves(tree):
-        if isinstance(found, Refused):
-            raise ValueError(f"{found.name} {found.problem}. {found.advice}")
-    return Columns(tree)
+
+    def columns(path: Any) -> PyTree:
+        catalog = NpyCatalog(path)
+        return columns_of([catalog], "" if "" in catalog.entries() else None)[0]
+
+    return Columns(jax.tree.map(columns, paths))
 
 
-def npy_contents(path: Any) -> PyTree:
-    """A column or a `Refused` for each array in a file, in dicts if they have names."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"from_npy takes paths, not {type(path).__name__}. See from_arrays.")
-    file = File(path)
+class NpyCatalog(Catalog):
+    """The arrays of an `.npz` file, or that of an `.npy` file, whose name is empty."""
+
+    noun = "array"
+
+    def __init__(self, path: Any) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"from_npy takes paths, not {type(path).__name__}. See from_arrays.")
+        file = File(path)
+        self.name = file.name
+        self._tree = {
+            name: self._split(name, stored, (), stored.shape, stored.dtype)
+            for name, stored in _arrays(file).items()
+        }
+
+    def entries(self) -> dict[str, Entry]:
+        return {entry.name: entry for entry in jax.tree.leaves(self._tree)}
+
+    def find(self, name: str | None) -> PyTree:
+        return self._tree.get("", self._tree) if name is None else super().find(name)
+
+    def columns(self, entries: Sequence[Entry]) -> list[Column]:
+        return [self._column(entry.label, entry.is_text, *entry.place) for entry in entries]
+
+    def advice(self, entries: Sequence[Entry]) -> str:
+        return " Pick what you need from np.load(path, mmap_mode='r'), and pass it to from_arrays."
+
+    def _column(self, label: str, is_text: bool, stored: StoredArray, members: Any) -> Column:
+        if is_text:
+            return text_column(label, stored.view(members), "")
+        if stored.entry is None:
+            log.debug("%s is read by memory map: it is not compressed", label)
+            return MappedColumn(label, stored, members)
+        log.debug("%s is read into memory: it is compressed as a whole", label)
+        return ArrayColumn(label, stored.view(members))
+
+    def _split(
+        self, name: str, stored: StoredArray, members: Any, shape: Any, dtype: Any
+    ) -> PyTree:
+        """An entry, or a dict of those of a structured type's members."""
+        while dtype.subdtype:
+            shape, dtype = shape + dtype.shape, dtype.base
+        if dtype.names and not stored.dtype.hasobject:
+            return {
+                x: self._split(posixpath.join(name, x), stored, (*members, x), shape, dtype[x])
+                for x in dtype.names
+            }
+        label = f"{self.name}:{name}" if name else self.name
+        storage = Storage(shape, None, ("zip",) if stored.entry else ())
+        if dtype.hasobject:
+            text = (
+                "holds pickled objects. Save it as an array of numbers, or as several with np.savez"
+            )
+            return Entry(name, label, problem=Problem(Fault.TYPE, text), storage=storage)
+        return Entry.of_array(name, label, shape, dtype, storage=storage, place=(stored, members))
+
+
+def _arrays(file: File) -> dict[str, StoredArray]:
     with open(file.path, "rb") as stream:
         if stream.read(2) != b"PK":
             stream.seek(0)
-            stored = _header(file.name, file, stream, 0, file.size)
-            return stored if isinstance(stored, Refused) else _mapped(file.name, stored)
-        try:
-            with zipfile.ZipFile(stream) as archive:
-                if {"data.npy", "format.npy", "shape.npy"} <= {*archive.namelist()}:
-                    raise ValueError(
-                        f"{file.name} holds a sparse matrix. Load it with "
-                        "from_arrays(scipy.sparse.load_npz(path)), which keeps it sparse."
-                    )
-                _verify_small_entries(archive)
-                return {
-                    entry.filename.removesuffix(".npy"): _member(file, stream, archive, entry)
-                    for entry in archive.infolist()
-                }
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise ValueError(f"{file.name} is a damaged .npz file: {error}.") from error
+            return {"": _header(file.name, file, stream, 0, file.size)}
+        with _archive(file) as archive:
+            if {"data.npy", "format.npy", "shape.npy"} <= {*archive.namelist()}:
+                raise ValueError(
+                    f"{file.name} holds a sparse matrix. Load it with "
+                    "from_arrays(scipy.sparse.load_npz(path)), which keeps it sparse."
+                )
+            _verify_small_entries(archive)
+            return {
+                entry.filename.removesuffix(".npy"): _member(file, stream, archive, entry)
+                for entry in archive.infolist()
+            }
+
+
+@contextlib.contextmanager
+def _archive(file: File) -> Iterator[Any]:
+    try:
+        with zipfile.ZipFile(file.path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"{file.name} is a damaged .npz file: {error}.") from error
 
 
 def _verify_small_entries(archive: zipfile.ZipFile) -> None:
@@ -121,27 +187,18 @@ def _verify_small_entries(archive: zipfile.ZipFile) -> None:
 
 def _member(
     file: File, stream: IO[bytes], archive: zipfile.ZipFile, entry: zipfile.ZipInfo
-) -> PyTree:
+) -> StoredArray:
     name = f"{file.name}:{entry.filename.removesuffix('.npy')}"
     # The data follows the entry's local header, whose last two numbers size its variable parts.
     stream.seek(entry.header_offset + 26)
     start = entry.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
     with archive.open(entry) as member:
         stored = _header(name, file, member, start, entry.file_size)
-        if isinstance(stored, Refused):
-            return stored
-        if entry.compress_type == zipfile.ZIP_STORED:
-            return _mapped(name, stored)
-        log.debug("%s is read into memory: it is compressed as a whole", name)
-        member.seek(0)
-        return _columns(
-            name, stored, loaded=np.lib.format.read_array(member, max_header_size=_LONGEST_HEADER)
-        )
+    is_stored = entry.compress_type == zipfile.ZIP_STORED
+    return stored if is_stored else dataclasses.replace(stored, entry=entry.filename)
 
 
-def _header(
-    name: str, file: File, stream: IO[bytes], start: int, size: int
-) -> StoredArray | Refused:
+def _header(name: str, file: File, stream: IO[bytes], start: int, size: int) -> StoredArray:
     try:
         shape, fortran, dtype = _read_header(stream)
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
@@ -149,13 +206,8 @@ def _header(
             f"{name} is not an array that np.save wrote, or its header is damaged: {error}. Save "
             f"it again. {OTHER_READERS}"
         ) from error
-    if dtype.hasobject:
-        advice = "Save it as an array of numbers, or a dict of them with np.savez."
-        return Refused(name, "holds pickled objects", advice)
-    if not shape:
-        return Refused(name, "is a scalar, but a field needs one entry a row", "Leave it out.")
     needed = stream.tell() + math.prod(shape) * dtype.itemsize
-    if size < needed:
+    if size < needed and not dtype.hasobject:
         raise ValueError(f"{name} is truncated: it has {size} of {needed} bytes. Save it again.")
     return StoredArray(file, start + stream.tell(), shape, dtype, "F" if fortran else "C")
 
@@ -175,32 +227,3 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     if min(shape, default=0) < 0 or dtype.subdtype:
         raise ValueError(f"its shape is {shape}, and its type {dtype}")
     return shape, fortran, dtype
-
-
-def _mapped(name: str, stored: StoredArray) -> PyTree:
-    log.debug("%s is read by memory map: it is not compressed", name)
-    return _columns(name, stored)
-
-
-def _columns(
-    name: str, stored: StoredArray, members: tuple[str, ...] = (), loaded: np.ndarray | None = None
-) -> PyTree:
-    array = stored.view(members) if loaded is None else loaded
-    if array.dtype.names:
-        return {
-            member: _columns(
-                f"{name}/{member}",
-                stored,
-                (*members, member),
-                None if loaded is None else loaded[member],
-            )
-            for member in array.dtype.names
-        }
-    if kind := unsupported(array.dtype):
-        return Refused(
-            name,
-            f"holds {kind}, which JAX cannot",
-            "Pick the fields that you need from np.load(path, mmap_mode='r') and pass them to "
-            "from_arrays.",
-        )
-    return MappedColumn(name, stored, members) if loaded is None else ArrayColumn(name, loaded)

@@ -1,7 +1,6 @@
 """Rows that a user's Python makes one at a time: by `__getitem__`, or by a host map."""
 
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +14,12 @@ from jax_sgmc_data.base.fields import (
     narrow,
     native,
     spec_of,
-    unsupported,
 )
 from jax_sgmc_data.base.foreign import is_arrow_table, is_of
 from jax_sgmc_data.base.forks import PerProcess
-from jax_sgmc_data.sources.arrays import as_row, take_rows
-from jax_sgmc_data.sources.columns import Column, Columns
+from jax_sgmc_data.base.retries import retried
+from jax_sgmc_data.base.warning import warn
+from jax_sgmc_data.sources.arrays import as_row
 from jax_sgmc_data.sources.held import array_table, is_sparse
 from jax_sgmc_data.sources.source import CHEAP_BYTES, FIRST_ROWS_FROM_PYTHON, Table, read_once_each
 from jax_sgmc_data.sources.xarray import is_xarray
@@ -91,8 +90,6 @@ def indexable_table(obj: Any) -> Table:
         )
     if is_zarr_array(obj) or is_xarray(obj):
         return array_table(obj)
-    if hasattr(obj, "get_orthogonal_selection"):
-        return Columns(_OldZarrColumn(obj))
     if is_of(obj, "netCDF4", "Variable"):
         return _Items(_read_now(obj))
     if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
@@ -107,10 +104,9 @@ def _read_now(variable: Any) -> np.ndarray:
     """netCDF's C library can crash if a thread reads ahead while the main one uses it too."""
     values = variable[...]
     if values.nbytes > CHEAP_BYTES:
-        warnings.warn(
+        warn(
             f"the netCDF variable {variable.name!r} is read whole, {values.nbytes} bytes, because "
-            "netCDF4 is not safe on threads. from_xarray leaves it on disk.",
-            stacklevel=4,
+            "netCDF4 is not safe on threads. from_xarray leaves it on disk."
         )
     return values
 
@@ -141,22 +137,9 @@ class _Items(Table):
         def item(place: int) -> PyTree:
             with _one_at_a_time():
                 # Copied under the lock, since the object may fill one buffer for every item.
-                return jax.tree.map(np.array, as_row(self._obj[int(indices[place])]))
+                return jax.tree.map(
+                    np.array,
+                    as_row(retried(self._name, self._obj.__getitem__, int(indices[place]))),
+                )
 
         return make_rows(self._name, item, indices)
-
-
-class _OldZarrColumn(Column):
-    """An array of the package zarr before its release 3, which `from_zarr` does not take."""
-
-    def __init__(self, array: Any) -> None:
-        self.name, self._array = f"the Zarr array {array.name}", array
-        if kind := unsupported(np.dtype(array.dtype)) or ("a scalar" * (not array.shape)):
-            raise ValueError(f"{self.name} holds {kind}, but a field needs numbers for each row.")
-        self.length, self.chunk_rows = array.shape[0], array.chunks[0]
-        self.spec = jax.ShapeDtypeStruct(array.shape[1:], native(np.dtype(array.dtype)))
-
-    def take(self, indices: np.ndarray) -> np.ndarray:
-        rows, places = np.unique(indices, return_inverse=True)
-        found = np.asarray(self._array.get_orthogonal_selection((rows,)), self.spec.dtype)
-        return take_rows(found, places)

@@ -2,7 +2,7 @@
 
 import abc
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -12,6 +12,7 @@ from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.fields import PyTree, narrow_all, row_bytes
 from jax_sgmc_data.base.frozen import replaced
 from jax_sgmc_data.sources.chunk_cache import ChunkCache
+from jax_sgmc_data.sources.legends import Legends
 from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.workers.threads import usable_cores
 
@@ -75,9 +76,8 @@ class Table(abc.ABC):
         is_scattered: Whether one row needs chunks from all over, so that no order reads well.
         threads: How many threads are worth reading it at once.
         first_rows: If rows may be slow to make, the most that a first batch should wait for.
-        categories: For each field of codes, by its `field_path`, what each code stands for.
-        headings: For each field that has them, the names along a row's first axis.
-        is_mapped: True after a map, which may invalidate `categories` and `headings`.
+        legends: What the numbers of its fields stand for.
+        is_mapped: True after a map, which may have parted a field from its mask.
         has_fills: Whether `missing="mask"` has put values in the place of nulls.
         caches: The folders of the caches that its rows have passed through, the latest last. One
             in memory is "".
@@ -92,8 +92,7 @@ class Table(abc.ABC):
     is_scattered: bool = False
     threads: int = usable_cores()
     first_rows: int | None = None
-    categories: Mapping[str, tuple[Any, ...]] = types.MappingProxyType({})
-    headings: Mapping[str, tuple[Any, ...]] = types.MappingProxyType({})
+    legends: Legends = types.MappingProxyType({})
     is_mapped: bool = False
     has_fills: bool = False
     caches: tuple[str, ...] = ()
@@ -167,8 +166,7 @@ class Derived(Table):
         self.is_scattered = any(part.is_scattered for part in parts)
         self.threads = max(part.threads for part in parts)
         self.first_rows = min(filter(None, (part.first_rows for part in parts)), default=None)
-        self.categories = dict(parts[0].categories)
-        self.headings = dict(parts[0].headings)
+        self.legends = dict(parts[0].legends)
         self.is_mapped = any(part.is_mapped for part in parts)
         self.has_fills = any(part.has_fills for part in parts)
         self.caches = tuple(dict.fromkeys(folder for part in parts for folder in part.caches))

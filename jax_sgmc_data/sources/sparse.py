@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.grouping import ranges
 from jax_sgmc_data.sources.arrays import aligned_empty
 from jax_sgmc_data.sources.columns import Column, Columns, Member
+from jax_sgmc_data.sources.files import File
+from jax_sgmc_data.sources.legends import Legend
 from jax_sgmc_data.sources.reading import Reading
 
 
@@ -43,9 +44,7 @@ class CompressedRows:
     def gather(self, indices: np.ndarray, reading: Reading) -> Nonzeros:
         starts = self.starts[indices]
         counts = self.starts[indices + 1] - starts
-        return Nonzeros(
-            counts, *self.entries.read_as(ranges(starts, counts), self.entries.spec, reading)
-        )
+        return Nonzeros(counts, *(x.take_runs(starts, counts, reading) for x in self.entries.tree))
 
 
 class SparseColumn(Member):
@@ -57,10 +56,17 @@ class SparseColumn(Member):
         self, name: str, width: int, starts: np.ndarray, places: Column, values: Column
     ) -> None:
         self.name, self.length = name, len(starts) - 1
+        self.places, self.values = places, values
         self.storage = CompressedRows(name, starts, places, values)
         self.spec = jax.ShapeDtypeStruct((width,), values.spec.dtype)
+        self.legend, self.read_by = Legend(is_sparse=True), values.read_by
         if values.chunk_rows and values.length:
             self.chunk_rows = max(1, values.chunk_rows * self.length // values.length)
+
+    def with_entries(self, places: Column | None = None, values: Column | None = None) -> Column:
+        """This matrix with other places or values."""
+        parts = self.storage.starts, places or self.places, values or self.values
+        return SparseColumn(self.name, self.spec.shape[0], *parts)
 
     def extract(self, rows: Nonzeros) -> np.ndarray:
         (width,) = self.spec.shape
@@ -80,6 +86,9 @@ class SparseColumn(Member):
                 f"{self.name} is a damaged sparse matrix: it has {width} columns, but entries in "
                 f"columns {places.min()} to {places.max()}. Save it again."
             )
+
+    def files(self) -> list[File]:
+        return self.places.files() + self.values.files()
 
     def witness(self) -> Any:
         return self.storage.entries.witness()

@@ -10,11 +10,10 @@ process, which has a copy of the library to itself.
 import contextlib
 import dataclasses
 import functools
-import gc
 import os
+import pickle
 import threading
 import types
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -25,15 +24,27 @@ from jax_sgmc_data.base.extras import import_extra
 from jax_sgmc_data.base.fields import PyTree, narrow, native, unsupported
 from jax_sgmc_data.base.foreign import is_of
 from jax_sgmc_data.sources.arrays import ArrayColumn, as_numpy
-from jax_sgmc_data.sources.choice import did_you_mean, shaped
+from jax_sgmc_data.sources.catalog import meaning
+from jax_sgmc_data.sources.catalog.assembly import table_of
+from jax_sgmc_data.sources.catalog.codes import as_labels, check_none_missing, text_column
+from jax_sgmc_data.sources.catalog.entries import (
+    Catalog,
+    Codes,
+    Entry,
+    Fault,
+    Meaning,
+    Missing,
+    Problem,
+    Storage,
+)
+from jax_sgmc_data.sources.choice import did_you_mean
 from jax_sgmc_data.sources.chunked import Chunked
 from jax_sgmc_data.sources.chunked_column import ChunkedColumn
-from jax_sgmc_data.sources.codes import Coded, as_labels, code_columns, coded_text
-from jax_sgmc_data.sources.columns import Column, Columns
-from jax_sgmc_data.sources.files import File
-from jax_sgmc_data.sources.hdf5.netcdf import Watch, fill_of_type
+from jax_sgmc_data.sources.columns import Column
+from jax_sgmc_data.sources.files import File, unchanged
 from jax_sgmc_data.sources.netcdf3 import check_whole
 from jax_sgmc_data.sources.reading import Reading
+from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.sources.zarr.stores import Stored, is_zarr_array, locate
 from jax_sgmc_data.workers.pool import ProcessMap
 
@@ -43,7 +54,6 @@ _MOST_CHUNK_BYTES = 2**25
 # xarray does not tell which chunks of a Zarr array it read, so each read checks this many.
 _CHECKED_ZARR_FILES = 256
 _PACKING = ("scale_factor", "add_offset", "_Unsigned")
-_TEXT = "holds text or categories, which come as codes if you name it in fields"
 
 
 def is_xarray(value: Any) -> bool:
@@ -62,72 +72,87 @@ def xarray_column(name: str, array: Any) -> Column:
     return _columns({name: variable}, variable.dims[0])[name]
 
 
-def xarray_table(data: Any, dim: Hashable, fields: Any) -> Columns:
+def xarray_table(data: Any, dim: Hashable, fields: Any) -> Table:
     """The body of `from_xarray`."""
-    xarray = import_extra("xarray", "xarray", "from_xarray")
-    if not isinstance(data, xarray.Dataset | xarray.DataArray):
-        raise TypeError(
-            f"from_xarray takes a Dataset or DataArray, not {data!r:.80}. Open a file with "
-            "xarray.open_dataset(path), and take a node of a DataTree with .to_dataset()."
+    catalog = XarrayCatalog(data, dim)
+    return table_of([catalog], catalog.own_name if fields is None else fields)
+
+
+class XarrayCatalog(Catalog):
+    """The variables and coordinates of a `Dataset` or `DataArray`, with rows along `dim`.
+
+    Attributes:
+        own_name: That of a `DataArray`.
+    """
+
+    name, noun = "the data", "variable"
+
+    def __init__(self, data: Any, dim: Hashable) -> None:
+        xarray = import_extra("xarray", "xarray", "from_xarray")
+        if not isinstance(data, xarray.Dataset | xarray.DataArray):
+            raise TypeError(
+                f"from_xarray takes a Dataset or DataArray, not {data!r:.80}. Open a file with "
+                "xarray.open_dataset(path), and take a node of a DataTree with .to_dataset()."
+            )
+        if dim not in data.dims:
+            raise ValueError(
+                f"there is no dimension {dim!r}.{did_you_mean(str(dim), list(map(str, data.dims)))} "
+                f"The dimensions are {dict(data.sizes)}."
+            )
+        self._dim, self.own_name = dim, None
+        if isinstance(data, xarray.DataArray):
+            self.own_name = "the array" if data.name is None else str(data.name)
+            variables = {self.own_name: data.variable}
+        else:
+            variables = {name: array.variable for name, array in data.data_vars.items()}
+        self._entries = {
+            str(name): self._entry(
+                str(name), variable, "" if name in variables else "is a coordinate"
+            )
+            for name, variable in {**data.coords.variables, **variables}.items()
+        }
+
+    def entries(self) -> dict[str, Entry]:
+        return self._entries
+
+    def columns(self, entries: Sequence[Entry]) -> list[Column]:
+        columns = _columns({entry.label: entry.place for entry in entries}, self._dim)
+        return [columns[entry.label] for entry in entries]
+
+    def meaning(self, entry: Entry) -> Meaning:
+        variable = entry.place
+        if hasattr(variable.dtype, "categories"):
+            labels = as_labels(variable.dtype.categories.to_numpy())
+            return Meaning(Codes(dict(enumerate(labels)), variable.dtype.ordered))
+        if entry.is_text or not isinstance(variable.dtype, np.dtype):
+            return Meaning()
+        return Meaning(units=meaning.units(variable.attrs), missing=_unmasked(variable))
+
+    def _entry(self, name: str, variable: Any, aside: str) -> Entry:
+        label, dtype = f"variable {name!r}", variable.dtype
+        storage = Storage(
+            variable.shape, variable.encoding.get("chunksizes") or variable.encoding.get("chunks")
         )
-    if dim not in data.dims:
-        raise ValueError(
-            f"there is no dimension {dim!r}.{did_you_mean(str(dim), list(map(str, data.dims)))} "
-            f"The dimensions are {dict(data.sizes)}."
+        more = {"aside": aside, "place": variable, "storage": storage, "dimensions": (self._dim,)}
+        if self._dim not in variable.dims:
+            text = f"has the dimensions {variable.dims}. Repeat it along {self._dim!r} with broadcast_like"
+            return Entry(name, label, problem=Problem(Fault.SHAPE, text), **more)
+        dtype = np.dtype("U1") if _is_coded(variable) else getattr(dtype, "numpy_dtype", dtype)
+        dtype = (
+            dtype
+            if isinstance(dtype, np.dtype)
+            else np.dtype("M8[ns]" if dtype.kind == "M" else "V1")
         )
-    if isinstance(data, xarray.DataArray):
-        own_name = "the array" if data.name is None else str(data.name)
-        variables = {**data.coords.variables, own_name: data.variable}
-        fields = own_name if fields is None else fields
-    else:
-        variables = dict(data.variables)
-        fields = _numeric(data, dim) if fields is None else fields
-    variables = {str(name): variable for name, variable in variables.items()}
-    names = shaped(fields, functools.partial(_checked, variables, dim))
-    labelled = {f"variable {name!r}": variables[name] for name in jax.tree.leaves(names)}
-    columns = _columns(labelled, dim)
-    return Columns(jax.tree.map(lambda name: columns[f"variable {name!r}"], names))
-
-
-def _numeric(data: Any, dim: Hashable) -> list[str]:
-    """The names of the data variables that hold numbers for each row."""
-    problems = {
-        str(name): _problem(array.variable, dim) or (_TEXT if _is_coded(array.variable) else None)
-        for name, array in data.data_vars.items()
-    }
-    listing = "".join(f"\n  {name} {problem}" for name, problem in problems.items() if problem)
-    if all(problems.values()):
-        raise ValueError(
-            f"no data variable holds numbers along {dim!r}. Choose another dimension, or name "
-            f"coordinates or text in fields.{listing}"
+        entry = Entry.of_array(
+            name, label, variable.shape, dtype, variable.get_axis_num(self._dim), **more
         )
-    if listing:
-        warnings.warn(f"from_xarray leaves out these variables:{listing}", stacklevel=4)
-    return [name for name, problem in problems.items() if not problem]
-
-
-def _checked(variables: dict[str, Any], dim: Hashable, name: str) -> str:
-    if name not in variables:
-        raise ValueError(
-            f"there is no variable {name!r}.{did_you_mean(name, list(variables))} The variables "
-            f"are {list(variables)!r:.1000}."
-        )
-    if problem := _problem(variables[name], dim):
-        raise ValueError(f"variable {name!r} {problem}.")
-    return name
-
-
-def _problem(variable: Any, dim: Hashable) -> str | None:
-    """Why a variable cannot be a field, as the end of a sentence."""
-    if dim not in variable.dims:
-        return f"has the dimensions {variable.dims}. Repeat it along {dim!r} with broadcast_like"
-    kind = unsupported(variable.dtype) if isinstance(variable.dtype, np.dtype) else None
-    if kind and not _is_coded(variable):
-        return (
-            f"holds {kind}, which JAX cannot. Turn it into numbers, as with .dt.dayofyear or "
-            "open_dataset(..., decode_times=False)"
-        )
-    return None
+        if entry.problem:
+            text = (
+                f"{entry.problem.text}. Turn it into numbers, as with .dt.dayofyear or "
+                "open_dataset(..., decode_times=False)"
+            )
+            return dataclasses.replace(entry, problem=entry.problem._replace(text=text))
+        return entry
 
 
 def _is_coded(variable: Any) -> bool:
@@ -141,7 +166,7 @@ def _columns(variables: dict[str, Any], dim: Hashable) -> dict[str, Column]:
     checked: set[str] = set()
     for name, variable in variables.items():
         variable = variable.to_base_variable()  # A copy, which the user's later changes leave.
-        origin = _origin(variable, checked)
+        origin = _Search(checked).origin_of(variable)
         if _is_coded(variable):
             columns[name] = _codes(name, variable.transpose(dim, ...))
         elif not isinstance(variable.dtype, np.dtype):  # One of pandas's types, which allow nulls.
@@ -150,10 +175,7 @@ def _columns(variables: dict[str, Any], dim: Hashable) -> dict[str, Column]:
         elif origin.is_lazy:
             lazy[name] = variable, origin
         else:
-            values = variable.transpose(dim, ...).values
-            if "source" in variable.encoding and (watch := _watch_for_unwritten(name, variable)):
-                watch(values)
-            columns[name] = ArrayColumn(name, values)
+            columns[name] = ArrayColumn(name, variable.transpose(dim, ...).values)
     in_netcdf = {name: variable for name, (variable, origin) in lazy.items() if origin.uses_netcdf4}
     worker = None
     if in_netcdf:
@@ -166,23 +188,31 @@ def _columns(variables: dict[str, Any], dim: Hashable) -> dict[str, Column]:
     return columns
 
 
-def _watch_for_unwritten(name: str, variable: Any) -> Watch | None:
-    """xarray masks only a fill value that the file states, and unpacks the default like a value."""
+def _unmasked(variable: Any) -> Missing:
+    """What xarray takes for values: netCDF's default fill, and what lies outside a valid range."""
     encoding = variable.encoding
     stored = np.dtype(encoding.get("dtype", variable.dtype))
-    fill: Any = fill_of_type(stored)
-    # Bytes often use all their 256 values. The fill of floats is too large to be one.
-    if fill is None or stored.itemsize == 1 or (stored.kind != "f" and "_FillValue" in encoding):
-        return None
-    if packing := {key: encoding[key] for key in _PACKING if key in encoding}:
+    packing = {key: encoding[key] for key in _PACKING if key in encoding}
+
+    def unpacked(number: Any) -> Any:
         xarray = import_extra("xarray", "xarray", "from_xarray")
-        packed = xarray.Dataset({"fill": ("row", [fill], packing)})
-        (fill,) = xarray.decode_cf(packed)["fill"].values
-    return Watch(
-        fill,
-        f"{name} holds {fill!s}, which is netCDF's default _FillValue: it marks what was never "
-        f"written, but xarray takes it for a value. Mask it with .where(data != {fill!s}).",
-    )
+        packed = xarray.Dataset({"x": ("row", np.array([number]).astype(stored), packing)})
+        return xarray.decode_cf(packed)["x"].values[0]
+
+    stated = {name: x for name, x in variable.attrs.items() if name.startswith("valid_")}
+    _, _, *ends, _ = meaning.missing(stated, variable.dtype)
+    # A range is in packed numbers if it has their type.
+    if packing and all(np.asarray(x).dtype.kind in stored.kind + "iu" for x in stated.values()):
+        ends = [
+            unpacked(x) if np.isfinite(x) else x * np.sign(packing.get("scale_factor", 1))
+            for x in ends
+        ]
+    fill = meaning.default_fill(stored)
+    # Bytes often use all their 256 values. The fill of floats is too large to be one.
+    is_value = stored.itemsize == 1 or (stored.kind != "f" and "_FillValue" in encoding)
+    is_netcdf = "source" in encoding and "chunks" not in encoding  # Zarr has the latter.
+    has_fill = fill is not None and is_netcdf and not is_value
+    return Missing((), unpacked(fill) if has_fill else None, min(ends), max(ends))
 
 
 def _worker(read: Any) -> ProcessMap:
@@ -197,13 +227,11 @@ def _worker(read: Any) -> ProcessMap:
 
 
 def _codes(name: str, variable: Any) -> Column:
-    if hasattr(variable.dtype, "categories"):
-        values = variable.data
-        coded = Coded(name, as_labels(values.categories.to_numpy()), values.codes, values.ordered)
-    else:
-        coded = coded_text(name, variable.values)
     advice = "Fill them with .fillna(text), or drop those rows. Other objects than text count too."
-    return code_columns([coded], advice)[0]
+    if not hasattr(variable.dtype, "categories"):
+        return text_column(name, variable.values, advice)
+    check_none_missing(name, variable.data.codes < 0, advice)
+    return ArrayColumn(name, variable.data.codes)
 
 
 @dataclasses.dataclass
@@ -217,46 +245,60 @@ class _Origin:
 
     @contextlib.contextmanager
     def unchanged(self, name: str) -> Iterator[None]:
-        with contextlib.ExitStack() as checks:
-            for file in self.files:
-                checks.enter_context(file.unchanged(name))
+        with unchanged(self.files, name), contextlib.ExitStack() as checks:
             for array in self.zarr_arrays:
                 checks.callback(array.check_some, _CHECKED_ZARR_FILES)
             yield
 
 
-def _origin(variable: Any, checked: set[str]) -> _Origin:
-    """Searches the objects under a variable, since its `encoding` names one file at most.
+class _Search(pickle.Pickler):
+    """Finds what a variable reads from, by going through it as pickling does, and writing nothing.
 
-    It checks that each netCDF file is whole, and adds its path to those that are `checked`.
+    Its `encoding` names one file at most. Each netCDF file that is not among the `checked` paths is
+    checked to be whole, and added.
     """
-    backends = import_extra("xarray.backends", "xarray", "from_xarray")
-    dead_ends = type, types.ModuleType, types.FunctionType, np.ndarray, str, int
-    origin = _Origin(is_lazy=variable.chunks is not None)
-    seen, left = {}, [variable]
-    while left:
-        part = left.pop()
-        if id(part) in seen or isinstance(part, dead_ends):
-            continue
-        seen[id(part)] = part
-        origin.is_lazy |= isinstance(part, backends.BackendArray)
+
+    def __init__(self, checked: set[str]) -> None:
+        super().__init__(types.SimpleNamespace(write=len))
+        self._backends = import_extra("xarray.backends", "xarray", "from_xarray")
+        self._checked, self._origin = checked, _Origin(False)
+        self._paths: set[str] = set()
+
+    def origin_of(self, variable: Any) -> _Origin:
+        self._origin.is_lazy = variable.chunks is not None
+        self.dump(variable)
+        return self._origin
+
+    def persistent_id(self, part: Any) -> str | None:
+        """Where it gives a name, pickling goes no deeper."""
+        origin, backends = self._origin, self._backends
+        origin.is_lazy |= isinstance(part, backends.BackendArray) or is_zarr_array(part)
         origin.uses_netcdf4 |= isinstance(part, backends.NetCDF4DataStore)
         if isinstance(part, backends.FileManager):
-            file = part.acquire()
-            is_netcdf4 = hasattr(type(file), "filepath")
-            path = file.filepath() if is_netcdf4 else getattr(file, "filename", None)
-            if isinstance(path, str) and os.path.isfile(path):
-                origin.files.append(File(path))
-                if is_netcdf4 and path not in checked:
-                    check_whole(file)
-                    checked.add(path)
+            self._add_file(part.acquire())
         elif is_zarr_array(part):
-            origin.is_lazy = True
             if (location := locate(part)).is_on_disk:
                 origin.zarr_arrays.append(location.stored(part))
-        else:
-            left += gc.get_referents(part)
-    return origin
+        elif not isinstance(part, type | types.FunctionType | types.ModuleType | np.ndarray):
+            return None
+        return ""
+
+    def reducer_override(self, part: Any) -> Any:
+        """What cannot be pickled, such as a lock, is a dead end."""
+        try:
+            return part.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        except Exception:
+            return int, ()
+
+    def _add_file(self, file: Any) -> None:
+        is_netcdf4 = hasattr(type(file), "filepath")
+        path = file.filepath() if is_netcdf4 else getattr(file, "filename", None)
+        if isinstance(path, str) and os.path.isfile(path) and path not in self._paths:
+            self._paths.add(path)
+            self._origin.files.append(File(path))
+            if is_netcdf4 and path not in self._checked:
+                check_whole(file)
+                self._checked.add(path)
 
 
 class _Lazy(Chunked):
@@ -278,7 +320,6 @@ class _Lazy(Chunked):
         self._variable, self._dim, self._origin, self._worker = variable, dim, origin, worker
         if worker:
             self.threads = 1
-        self._watch = _watch_for_unwritten(name, variable) if origin.files else None
 
     def gather(self, indices: np.ndarray, reading: Reading) -> PyTree:
         with self._origin.unchanged(self.name):
@@ -297,8 +338,6 @@ class _Lazy(Chunked):
             if places:
                 error.add_note(f"xarray was reading {', '.join(places):.1000}")
             raise
-        if self._watch:
-            self._watch(values)
         return narrow(self.name, values, self.spec.dtype)
 
     def close(self) -> None:

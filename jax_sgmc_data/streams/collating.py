@@ -12,6 +12,7 @@ from jax_sgmc_data.base import padding
 from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.base.fields import PyTree, field_name, fill_value
 from jax_sgmc_data.base.foreign import check_nothing_masked, without_gaps
+from jax_sgmc_data.base.masks import add_mask
 from jax_sgmc_data.sources.arrays import is_list_of_values
 
 Path = tuple[Any, ...]
@@ -227,16 +228,13 @@ def _with_masks(node: Any) -> Any:
         return node.values, node.mask
     if not isinstance(node, Mapping) or not any(isinstance(x, _Padded) for x in node.values()):
         return None
-    fields = {}
+    fields = {
+        k: x.values if isinstance(x, _Padded) else tree.traverse(_with_masks, x)
+        for k, x in node.items()
+    }
     for key, value in node.items():
-        if not isinstance(value, _Padded):
-            fields[key] = tree.traverse(_with_masks, value)
-        elif f"{key}_mask" in node:
-            raise ValueError(
-                f"padding makes a field '{key}_mask', but the items have one. Rename or drop it."
-            )
-        else:
-            fields[key], fields[f"{key}_mask"] = value.values, value.mask
+        if isinstance(value, _Padded):
+            add_mask(fields, key, value.mask, "padding")
     return fields
 
 

@@ -14,12 +14,12 @@ import operator
 import random
 import sys
 import time
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_sgmc_data.base.failures import Failure
+from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.streams.passes import GLOBALS, Items, Origin, Pass, Step, through
 from jax_sgmc_data.streams.steps import Prefetch, Skip, SkipErrors, Take
 from jax_sgmc_data.workers.channel import DEPTH, Channel
@@ -124,11 +124,10 @@ class Parallel:
             outputs.sort(key=operator.itemgetter(0))
             yield from map(operator.itemgetter(1), outputs)
         if lost := sum(count - count % size for (_, _, size), count in dropped.items()):
-            warnings.warn(
+            warn(
                 f"the {self._count} workers of {self._name} dropped {dropped.total()} items, "
                 f"{lost} more than one process would, since each drops its own short last batch. "
-                "Put workers() before the step that batches, or use remainder='keep'.",
-                stacklevel=5,
+                "Put workers() before the step that batches, or use remainder='keep'."
             )
 
 

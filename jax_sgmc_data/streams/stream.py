@@ -4,13 +4,13 @@ import abc
 import collections
 import contextlib
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, Self
 
 from jax_sgmc_data import checking
 from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.arguments import whole_number
+from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.dataset import Dataset
 from jax_sgmc_data.streams import origins, steps
 from jax_sgmc_data.streams.batching import Batch, Buckets, Pack
@@ -192,11 +192,10 @@ class Stream(abc.ABC):
             definition.fingerprint, definition.origin, definition.steps, processes, seed
         )
         if processes and not origin.has_work:
-            warnings.warn(
+            warn(
                 f"the workers of {definition.fingerprint} only pass its items on. Move the work "
                 "into map(), or let the factory or the method start take a worker and make that "
-                "one's part.",
-                stacklevel=2,
+                "one's part."
             )
         name = fingerprints.stream_step("workers", processes, seed=seed)
         fingerprint = fingerprints.then(definition.fingerprint, name)

@@ -4,7 +4,9 @@ The file format is described in docs/formats.md.
 """
 
 import contextlib
+import functools
 import glob
+import io
 import json
 import os
 import tempfile
@@ -22,8 +24,10 @@ from jax_sgmc_data.sources.arrays import ArrayColumn
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.concatenated import places_of_each
 from jax_sgmc_data.sources.files import File
+from jax_sgmc_data.sources.legends import Legends
 from jax_sgmc_data.sources.npy import MappedColumn, StoredArray
 from jax_sgmc_data.sources.source import Table, sweep
+from jax_sgmc_data.transforms.compacting import Compact, Entries
 from jax_sgmc_data.transforms.ingredients import Ingredients, Stamp, is_random
 from jax_sgmc_data.transforms.same_rows import KnownRows
 
@@ -39,7 +43,7 @@ _CHECKED_ROWS = 8
 def cached(table: Table, path: str | os.PathLike[str] | None, version: Any) -> Columns:
     """All rows of `table`: in memory, or in a file in the folder `path` unless that is current."""
     result = _in_memory(table) if path is None else _on_disk(table, _checked_folder(path), version)
-    result.categories, result.headings = dict(table.categories), dict(table.headings)
+    result.legends = dict(table.legends)
     result.is_mapped, result.has_fills = table.is_mapped, table.has_fills
     result.known_gaps, result.known_spans = table.gaps(), table.spans()
     result.caches = (*table.caches, *(result.caches or [""]))
@@ -47,7 +51,7 @@ def cached(table: Table, path: str | os.PathLike[str] | None, version: Any) -> C
 
 
 def _on_disk(table: Table, folder: str, version: Any) -> Columns:
-    head = _Head(table.spec, len(table), table.fingerprint(), version)
+    head = _Head(table.spec, len(table), table.fingerprint(), version, table.legends)
     if folder in table.caches and (stored := _Stored.find(folder, lambda _: head)):
         if isinstance(table, Columns) and table.caches[-1] == folder:
             return stored.open()
@@ -161,11 +165,19 @@ def _current(
 
 
 def _in_memory(table: Table) -> Columns:
-    arrays = jax.tree.map(lambda x: np.empty((len(table), *x.shape), x.dtype), table.spec)
+    compact = Compact(table.spec, table.legends)
+    entries = Entries(compact, len(table), io.BytesIO)
+    arrays = jax.tree.map(lambda x: np.empty((len(table), *x.shape), x.dtype), compact.spec)
     for indices, rows in _with_progress(table):
-        for array, values in zip(jax.tree.leaves(arrays), jax.tree.leaves(rows), strict=True):
+        for array, values in zip(
+            jax.tree.leaves(arrays), entries.taken_from(indices, rows), strict=True
+        ):
             array[indices] = values
-    return Columns(map_fields(ArrayColumn, arrays), table.fingerprint())
+
+    def vectors(number: int, _: int) -> list[Column]:
+        return [ArrayColumn("the cache", np.concatenate(list(x))) for x in entries.in_order(number)]
+
+    return Columns(compact.joined(map_fields(ArrayColumn, arrays), vectors), table.fingerprint())
 
 
 def _checked_folder(path: str | os.PathLike[str]) -> str:
@@ -179,7 +191,14 @@ def _checked_folder(path: str | os.PathLike[str]) -> str:
 class _Head:
     """The part of a manifest that says what the rows look like, and how they are numbered."""
 
-    def __init__(self, spec: PyTree, row_count: int, fingerprint: str, version: Any) -> None:
+    def __init__(
+        self,
+        spec: PyTree,
+        row_count: int,
+        fingerprint: str,
+        version: Any,
+        legends: Legends | None = None,
+    ) -> None:
         if not isinstance(version, str | int | float | None):
             raise TypeError(f"version must be a string or a number, but is {version!r}.")
         self.spec, self.row_count, self.fingerprint = spec, row_count, fingerprint
@@ -187,6 +206,9 @@ class _Head:
             {"path": field_path(path), "shape": list(field.shape), "dtype": field.dtype.name}
             for path, field in jax.tree.leaves_with_path(spec)
         ]
+        self.compact = Compact(spec, legends or {})
+        for number, kind in self.compact.kinds.items():
+            fields[number]["stored"] = kind
         self.entries = {
             "version": version,
             "fingerprint": fingerprint,
@@ -195,9 +217,9 @@ class _Head:
         }
 
     def offsets(self, manifest: bytes) -> list[int]:
-        """Where each field starts, and then the file's size."""
+        """Where each field starts, and then where the last ends."""
         offsets = [_aligned(len(manifest))]
-        for field in jax.tree.leaves(self.spec):
+        for field in jax.tree.leaves(self.compact.spec):
             offsets.append(_aligned(offsets[-1] + self.row_count * row_bytes(field)))
         return offsets
 
@@ -229,20 +251,31 @@ class _Stored(NamedTuple):
                 f"version {FORMAT}. Upgrade jax_sgmc_data, or name another folder."
             )
         head = head_for(row_count)
+        if version == 1:  # It has every field in full.
+            head = _Head(head.spec, head.row_count, head.fingerprint, head.entries["version"])
         offsets = head.offsets(line)
-        fits = json.dumps(manifest) == json.dumps(head.entries) and file.size == offsets[-1]
-        return cls(folder, file, head, offsets, stamp) if fits else None
+        if json.dumps(manifest) != json.dumps(head.entries) or file.size < offsets[-1]:
+            return None
+        for number, entries in head.compact.vectors.items():
+            count = int(np.fromfile(file.path, np.int32, row_count, offset=offsets[number]).sum())
+            for entry in entries:
+                offsets.append(_aligned(offsets[-1] + count * row_bytes(entry)))
+        return cls(folder, file, head, offsets, stamp) if file.size == offsets[-1] else None
 
     def open(self) -> Columns:
         starts = iter(self.offsets)
 
-        def column(name: str, field: jax.ShapeDtypeStruct) -> Column:
-            shape = (self.head.row_count, *field.shape)
-            stored = StoredArray(self.file, next(starts), shape, field.dtype, "C")
+        def column(name: str, field: jax.ShapeDtypeStruct, length: int) -> Column:
+            stored = StoredArray(self.file, next(starts), (length, *field.shape), field.dtype, "C")
             return MappedColumn(name, stored, ())
 
+        def vectors(number: int, length: int) -> list[Column]:
+            return [column("the cache", entry, length) for entry in compact.vectors[number]]
+
+        compact = self.head.compact
         with self.file.unchanged("the cache"):
-            table = Columns(map_fields(column, self.head.spec), self.head.fingerprint)
+            stored = map_fields(functools.partial(column, length=self.head.row_count), compact.spec)
+            table = Columns(compact.joined(stored, vectors), self.head.fingerprint)
         table.caches = (self.folder,)
         return table
 
@@ -253,11 +286,19 @@ def _write(folder: str, head: _Head, stamp: Stamp, table: Table) -> _Stored:
     entries = {_VERSION_ENTRY: FORMAT, **head.entries, "made_from": stamp._asdict()}
     manifest = json.dumps(entries).encode() + b"\n"
     offsets = head.offsets(manifest)
+    spool: Any = functools.partial(tempfile.TemporaryFile, "w+b", dir=folder)
     try:
-        with replacing(path) as file:
+        with (
+            replacing(path) as file,
+            contextlib.closing(Entries(head.compact, len(table), spool)) as kept,
+        ):
             file.write(manifest)
-            _write_rows(table, file, offsets)
-            file.truncate(offsets[-1])
+            _write_rows(table, file, offsets, head.compact.spec, kept)
+            file.seek(offsets[-1])
+            for pieces in (x for number in head.compact.kinds for x in kept.in_order(number)):
+                file.writelines(piece.tobytes() for piece in pieces)
+                file.seek(_aligned(file.tell()))
+            file.truncate()
     except OSError as error:
         error.add_note(f"The cache {path} was not written. It needs {offsets[-1]} bytes.")
         raise
@@ -335,21 +376,24 @@ def _with_progress(table: Table) -> Iterator[tuple[np.ndarray, PyTree]]:
             bar.update(len(indices))
 
 
-def _write_rows(table: Table, file: IO[bytes], offsets: list[int]) -> None:
+def _write_rows(
+    table: Table, file: IO[bytes], offsets: list[int], spec: PyTree, kept: Entries
+) -> None:
     """Writes in long runs, although the rows of a shuffled view arrive in storage order.
 
     Each row is appended to the bucket of the file that it belongs to. Then each bucket, which
     fits in memory, is put in order.
     """
-    sizes = [row_bytes(field) for field in jax.tree.leaves(table.spec)]
+    sizes = [row_bytes(field) for field in jax.tree.leaves(spec)]
     fields = list(zip(offsets, sizes, strict=False))
     bucket_rows = max(1, _BUCKET_BYTES // max(1, sum(sizes)))
     filled = np.arange(0, len(table), bucket_rows)
     arrived = np.empty(len(table), np.min_scalar_type(bucket_rows))
     for indices, rows in _with_progress(table):
+        stored = kept.taken_from(indices, rows)
         for bucket, places in places_of_each(indices // bucket_rows):
             first = int(filled[bucket])
-            for (offset, size), values in zip(fields, jax.tree.leaves(rows), strict=True):
+            for (offset, size), values in zip(fields, stored, strict=True):
                 file.seek(offset + first * size)
                 file.write(values[places].tobytes())
             arrived[first : first + len(places)] = indices[places] % bucket_rows

@@ -1,6 +1,5 @@
 """The views that take `groups`: one id for each row, as an array or as the name of a field."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -12,10 +11,12 @@ from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.base.fields import field_path
 from jax_sgmc_data.base.grouping import Groups, MissingIdError, group_rows
 from jax_sgmc_data.base.masks import mask_name, masks_of
+from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.orders.hashing import Domain
 from jax_sgmc_data.sources.arrays import ArrayColumn
 from jax_sgmc_data.sources.choice import did_you_mean
 from jax_sgmc_data.sources.columns import Columns
+from jax_sgmc_data.sources.legends import PLAIN
 from jax_sgmc_data.sources.source import Table, sweep
 from jax_sgmc_data.transforms.fills import depends_on_fills
 from jax_sgmc_data.transforms.pipeline import Pipeline
@@ -51,12 +52,11 @@ def whole_groups(groups: Groups, pad_to: int | None) -> Form:
             "groups into pieces with segments(length, groups=)."
         )
     if longest > _UNEVEN * sizes.mean():
-        warnings.warn(
+        warn(
             f"{1 - sizes.mean() / length:.0%} of each batch will be padding, because group {name} "
             f"has {longest} rows and the median group {np.median(sizes):g}. The results are right, "
             "but a step costs as if all groups were that long. Give the long groups a loader of "
-            "their own, or, if the model allows, cut them with segments(length, groups=).",
-            stacklevel=3,
+            "their own, or, if the model allows, cut them with segments(length, groups=)."
         )
     return Form(length, None, padded=True)
 
@@ -170,8 +170,8 @@ def _groups_of_field(table: Table, name: str) -> Groups:
             "needs a group. Leave such rows out with filter before the map, or use missing='drop'."
         )
     groups = _sorted_by(f"field {name!r}", ids)
-    if name in table.categories and not table.is_mapped:  # Messages then give labels, not codes.
-        labels = dict(enumerate(table.categories[name]))
+    if labels := dict(enumerate(table.legends.get(name, PLAIN).labels or ())):
+        # Messages then give labels, not codes.
         return groups._replace(ids=np.array([labels.get(x, x) for x in groups.ids], object))
     return groups
 

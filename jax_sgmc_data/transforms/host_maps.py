@@ -9,8 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.fields import PyTree, describe, each_row, narrow_all, row_bytes
+from jax_sgmc_data.base.fields import PyTree, describe, each_row, field_path, narrow_all, row_bytes
+from jax_sgmc_data.base.operations import Origin
 from jax_sgmc_data.orders.keys import Seeds
+from jax_sgmc_data.sources.legends import as_tree, by_path, followed
 from jax_sgmc_data.sources.python_rows import first_row_and_spec, make_rows, stack_rows
 from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import FIRST_ROWS_FROM_PYTHON, Derived, Table, read_once_each
@@ -63,10 +65,28 @@ class HostMap(Derived):
         new = _Map(name, fn, table.random_maps if random else None, [], [])
         first, seeds = np.zeros(1, np.int64), Seeds.fixed(1)
 
+        same: dict[str, int] = {}
+
+        def noting_same(*arguments: Any) -> Any:
+            numbers = {
+                id(x): (number, x) for number, x in enumerate(jax.tree.leaves(arguments[-1]))
+            }
+            result = fn(*arguments)
+            for path, x in jax.tree.leaves_with_path(result):
+                if id(x) in numbers:
+                    same[field_path(path)] = numbers[id(x)][0]
+            return result
+
+        def origin(path: Any, _: Any) -> Origin:
+            number = same.get(field_path(path))
+            every = range(len(jax.tree.leaves(table.spec)))
+            return Origin(tuple(every), False) if number is None else Origin((number,), True)
+
         def first_results() -> list[PyTree]:
+            trial = dataclasses.replace(new, fn=noting_same)
             if isinstance(table, HostMap):
-                return new.results(jax.tree.map(np.array, table.first_row), first, seeds)
-            return new.results(table.read_as(first, table.spec, Reading(seeds)), first, seeds)
+                return trial.results(jax.tree.map(np.array, table.first_row), first, seeds)
+            return trial.results(table.read_as(first, table.spec, Reading(seeds)), first, seeds)
 
         self.first_row, self.spec = first_row_and_spec(name, len(table), first_results)
         new.spec = self.spec
@@ -91,6 +111,13 @@ class HostMap(Derived):
         self.random_maps = table.random_maps + random
         self.on_device = False
         self.is_mapped = True
+        legends = followed(
+            jax.tree.map_with_path(origin, self.spec), as_tree(table.legends, table.spec)
+        )
+        # A cache reads a sparse field on its own, which would run the map twice.
+        self.legends = {
+            k: dataclasses.replace(x, is_sparse=False) for k, x in by_path(legends).items()
+        }
         self.first_rows = FIRST_ROWS_FROM_PYTHON
 
     def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:

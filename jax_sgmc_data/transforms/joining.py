@@ -2,12 +2,14 @@
 
 import itertools
 
+import jax
 import numpy as np
 
 from jax_sgmc_data.base import fingerprints
-from jax_sgmc_data.base.fields import PyTree, describe, device_spec
-from jax_sgmc_data.sources.concatenated import Concatenated, joint_categories
+from jax_sgmc_data.base.fields import PyTree, describe, device_spec, field_path
+from jax_sgmc_data.sources.concatenated import Concatenated
 from jax_sgmc_data.sources.held import array_table
+from jax_sgmc_data.sources.legends import Legends, as_tree, joint_legends
 from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Derived, Table
 from jax_sgmc_data.transforms.pipeline import Pipeline
@@ -25,19 +27,33 @@ def joined(parts: list[Pipeline]) -> Pipeline:
     tables = [part.table for part in parts]
     fingerprint = fingerprints.concatenated([table.fingerprint() for table in tables])
     first = parts[0]
+    legends = joint_legends([part.legends for part in parts])
     if all((part.stage, part.table.spec) == (first.stage, first.table.spec) for part in parts):
-        return Pipeline(Concatenated(tables, fingerprint), recipe, first.stage)
+        stored = legends if first.stage is NO_MAPS else _in_use(parts)
+        return Pipeline(Concatenated(tables, fingerprint, stored), recipe, first.stage)
     cast = (without_stage(part.table, part.stage) for part in parts)
     tables = [table for table in cast if table is not None]
     if len(tables) == len(parts):
         _check_alike([table.spec for table in tables])
-        return Pipeline(Concatenated(tables, fingerprint), recipe, NO_MAPS)
+        return Pipeline(Concatenated(tables, fingerprint, legends), recipe, NO_MAPS)
     specs = [device_spec(part.spec()) for part in parts]
     _check_alike(specs)
     members = [each for part in parts if len(part.table) for each in _members(part)]
     table = _Owned(members or [first], fingerprint)
     stages = tuple(member.stage for member in table.members)
-    return Pipeline(table, recipe, OwnMaps(stages, table.kinds, specs[0]))
+    return Pipeline(
+        table, recipe, OwnMaps(stages, table.kinds, specs[0], as_tree(legends, specs[0]))
+    )
+
+
+def _in_use(parts: list[Pipeline]) -> Legends:
+    """The joint legends of the stored fields that the parts' one stage does not drop."""
+    maps = parts[0].trace()
+    assert maps is not None
+    used = maps.fields_behind(range(len(jax.tree.leaves(maps.spec))))
+    fields = enumerate(jax.tree.leaves_with_path(parts[0].table.spec))
+    names = {field_path(path) for number, (path, _) in fields if number in used}
+    return joint_legends([{k: x for k, x in p.table.legends.items() if k in names} for p in parts])
 
 
 def _members(part: Pipeline) -> list[Pipeline]:
@@ -83,14 +99,12 @@ class _Owned(Zipped):
                     for table, rank, own in zip(tables, ranks, self.kinds, strict=False)
                     if own == kind
                 ],
-                recoded=True,
             )
             if len(specs) > 1:
                 seen = np.cumsum(np.array(self.kinds)[owners] == kind)
                 rows = Selection(rows, np.maximum(seen - 1, 0), "")
             stored.append(rows)
         super().__init__([array_table(owners), *stored], fingerprint)
-        self.categories = joint_categories(tables, recoded=True)
 
 
 class _Ranked(Derived):

@@ -11,9 +11,11 @@ import numpy as np
 from jax_sgmc_data.base.failures import Failure, attempt
 from jax_sgmc_data.base.fields import PyTree, device_spec, each_row, narrow_all
 from jax_sgmc_data.base.forks import check_jax_can_run
+from jax_sgmc_data.base.frozen import replaced
 from jax_sgmc_data.orders.keys import Seeds
 from jax_sgmc_data.sources.checked import CheckedSource
 from jax_sgmc_data.sources.held import array_table
+from jax_sgmc_data.sources.legends import Legends, as_tree, by_path
 from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Derived, Table
 from jax_sgmc_data.transforms.stages import NO_MAPS, OwnMaps, Stage, TracedMaps, without_stage
@@ -45,6 +47,11 @@ class Pipeline:
     def random_maps(self) -> int:
         return self.table.random_maps + self.stage.random_maps
 
+    @property
+    def legends(self) -> Legends:
+        """Those of the fields after all maps."""
+        return by_path(self.stage.follow(as_tree(self.table.legends, self.table.spec)))
+
     def then(self, step: str, table: Table, stage: Stage) -> "Pipeline":
         """The pipeline after one more step."""
         return Pipeline(table, f"{self.recipe}.{step}", stage)
@@ -69,7 +76,8 @@ class Pipeline:
 
     def tried(self) -> Table:
         """Like `evaluated`, but random maps get a fixed key. For fields that they leave alone."""
-        return after_maps(self.table, self.trace())
+        table = after_maps(self.table, self.trace())
+        return replaced(table, legends=self.legends) if isinstance(table, _Evaluated) else table
 
     def on_host(self, step: str) -> Table:
         """The same rows with no stage, for a host map to follow."""
@@ -119,7 +127,7 @@ class _Evaluated(Derived):
     def __init__(self, table: Table, maps: TracedMaps) -> None:
         super().__init__([table])
         self._maps = maps
-        self.spec = maps.spec
+        self.spec, self.legends = maps.spec, {}
         self.is_mapped = True
 
     def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:

@@ -6,7 +6,6 @@ are slow to make, it takes as many as it can read in about two seconds, from all
 """
 
 import time
-from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,7 +13,7 @@ import numpy as np
 
 from jax_sgmc_data.base.fields import describe, field_name, row_bytes
 from jax_sgmc_data.base.likeness import Likeness, Sketcher, digest_of
-from jax_sgmc_data.sources.concatenated import LocalLabels
+from jax_sgmc_data.sources.legends import LocalLabels
 from jax_sgmc_data.sources.source import Table, sweep
 
 _ALL_BYTES = 2**30 + 2**27  # With room for the labels beside a gibibyte of features.
@@ -64,9 +63,11 @@ class KnownRows(NamedTuple):
 
 def label_digests(table: Table) -> dict[str, str]:
     """For each field whose codes or columns have names, a digest of those."""
-    named: Mapping[str, tuple[Any, ...]] = {**table.headings, **table.categories}
+    named = {k: x.labels or x.headings for k, x in table.legends.items() if x.labels or x.headings}
     # Local labels can hold the paths of files, which may be moved.
-    return {k: digest_of(tuple(x)) for k, x in named.items() if not isinstance(x, LocalLabels)}
+    return {
+        k: digest_of(tuple(x or ())) for k, x in named.items() if not isinstance(x, LocalLabels)
+    }
 
 
 def sample(row_count: int, size: int) -> np.ndarray:

@@ -4,6 +4,7 @@ All three are one mechanism. The rows of a table, here called elements, are stor
 group. `Cuts` says which elements each new row holds, in NumPy on the host and JAX on the device.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -127,7 +128,8 @@ class Segmented(Derived):
         if form.padded:
             flags = jax.ShapeDtypeStruct((form.length,), bool)
             self.spec = Segment(self.spec, flags, flags)
-            self.categories = {f"rows/{k}".rstrip("/"): x for k, x in base.categories.items()}
+            self.legends = {f"rows/{k}".rstrip("/"): x for k, x in base.legends.items()}
+        self.legends = {k: dataclasses.replace(x, is_sparse=False) for k, x in self.legends.items()}
         stride = form.stride or len(base) // len(self)
         self.chunk_rows = base.chunk_rows and max(1, base.chunk_rows // stride)
         self.is_scattered |= bool(base.decoded_bytes) and not base.is_in_order

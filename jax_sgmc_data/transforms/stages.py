@@ -16,11 +16,12 @@ import numpy as np
 from jax_sgmc_data.base.fields import PyTree, describe, map_fields, narrow, native, unsupported
 from jax_sgmc_data.base.frozen import Frozen
 from jax_sgmc_data.base.hidden_state import has_hidden_state
-from jax_sgmc_data.base.operations import Computation, inputs_in_use, operations_of
+from jax_sgmc_data.base.operations import Computation, inputs_in_use, operations_of, origins_of
 from jax_sgmc_data.base.references import outline_of_code
 from jax_sgmc_data.base.traces import trace
 from jax_sgmc_data.orders.keys import Seeds
 from jax_sgmc_data.orders.words import Word
+from jax_sgmc_data.sources.legends import followed
 from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.transforms.host_maps import HostCast
 
@@ -36,6 +37,10 @@ class Stage:
 
     def __call__(self, row: PyTree, seeds: Seeds) -> PyTree:
         return row
+
+    def follow(self, legends: PyTree) -> PyTree:
+        """The legend of each field that it gives, from those of the fields that it takes."""
+        return legends
 
     def on_rows(self, rows: PyTree, seeds: Seeds) -> PyTree:
         """Applies the stage along all the leading axes of `seeds`."""
@@ -69,6 +74,9 @@ class Chain(Stage):
             row, seeds = stage(row, seeds), seeds.after(stage.random_maps)
         return row
 
+    def follow(self, legends: PyTree) -> PyTree:
+        return functools.reduce(lambda tree, stage: stage.follow(tree), self.stages, legends)
+
 
 def followed_by(first: Stage, second: Stage) -> Stage:
     if first is NO_MAPS:
@@ -78,10 +86,15 @@ def followed_by(first: Stage, second: Stage) -> Stage:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class JaxMap(Stage):
-    """`fn(row)` or, if `random`, `fn(key, row)`."""
+    """`fn(row)` or, if `random`, `fn(key, row)`.
+
+    Attributes:
+        origins: For each field that it gives, the `Origin` among those that it takes.
+    """
 
     fn: Callable[..., Any]
     random: bool
+    origins: PyTree = None
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, JaxMap) or self.random != other.random:
@@ -104,8 +117,11 @@ class JaxMap(Stage):
         key = jax.random.wrap_key_data(seeds.for_map(0), impl="threefry2x32")
         return map_fields(_as_jax, self.fn(key, row))
 
-    def result_for(self, name: str, row: PyTree) -> PyTree:
-        """The types that it gives for those of a `row`. Refuses a function with hidden state."""
+    def follow(self, legends: PyTree) -> PyTree:
+        return followed(self.origins, legends)
+
+    def tried_on(self, name: str, row: PyTree) -> tuple["JaxMap", PyTree]:
+        """This map with its `origins`, and the types that it gives for those of a `row`."""
 
         def apply(row: PyTree, words: Word) -> PyTree:
             return self(row, Seeds(words))
@@ -116,7 +132,11 @@ class JaxMap(Stage):
                 "traced once, so all rows would get the same number. Use random_map, and draw "
                 "from its key with jax.random, or use random_map_host."
             )
-        return jax.eval_shape(apply, row, _WORDS)
+        traced = jax.jit(apply).trace(row, _WORDS)
+        types, structure = jax.tree.flatten(traced.out_info)
+        origins = jax.tree.unflatten(structure, origins_of(traced.jaxpr))
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in types]
+        return dataclasses.replace(self, origins=origins), jax.tree.unflatten(structure, types)
 
 
 def _as_jax(name: str, value: Any) -> jax.Array:
@@ -153,6 +173,9 @@ class EachElement(Stage):
     def __call__(self, row: PyTree, seeds: Seeds) -> PyTree:
         return self.stage.on_rows(row, seeds.within_window(self.length))
 
+    def follow(self, legends: PyTree) -> PyTree:
+        return self.stage.follow(legends)
+
 
 @dataclasses.dataclass(frozen=True)
 class EachBranch(Stage):
@@ -171,6 +194,11 @@ class EachBranch(Stage):
             seeds = seeds.after(stage.random_maps)
         return _tuple_like(row, results)
 
+    def follow(self, legends: PyTree) -> PyTree:
+        return _tuple_like(
+            legends, [x.follow(y) for x, y in zip(self.stages, legends, strict=True)]
+        )
+
 
 def _tuple_like(model: tuple[Any, ...], members: Iterable[Any]) -> tuple[Any, ...]:
     return model._make(members) if hasattr(model, "_make") else tuple(members)
@@ -186,11 +214,16 @@ class OwnMaps(Stage):
         stages: The stage of each part.
         kinds: Which of the stored rows each part's stage takes.
         spec: What they all give.
+        legends: Those of its fields.
     """
 
     stages: tuple[Stage, ...]
     kinds: tuple[int, ...]
     spec: PyTree
+    legends: PyTree
+
+    def follow(self, legends: PyTree) -> PyTree:
+        return self.legends
 
     @property
     def random_maps(self) -> int:

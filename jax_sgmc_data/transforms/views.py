@@ -14,6 +14,7 @@ from jax_sgmc_data.orders.keys import seed_key
 from jax_sgmc_data.orders.permutation import permute
 from jax_sgmc_data.orders.schedule import ROW_LIMIT
 from jax_sgmc_data.orders.words import unpack
+from jax_sgmc_data.sources.legends import as_tree, by_path
 from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Derived, Table, slabs
 
@@ -140,11 +141,7 @@ class Zipped(Derived):
         self.spec = tuple(part.spec for part in parts)
         decoded = [part for part in parts if part.decoded_bytes]
         self.is_scattered |= len(decoded) > 1 and not all(part.is_in_order for part in decoded)
-        self.categories = {
-            f"{number}/{name}".rstrip("/"): labels
-            for number, part in enumerate(parts)
-            for name, labels in part.categories.items()
-        }
+        self.legends = by_path(tuple(as_tree(part.legends, part.spec) for part in parts))
 
     def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
         branches = []

@@ -35,12 +35,14 @@ def test_a_small_file_is_timed_on_both_loaders_and_plotted(cli, paste, tmp_path)
 
 def test_when_nothing_finishes_in_time_the_layout_decides(cli, write, paste, monkeypatch):
     monkeypatch.setattr(bench, "_ALLOWANCE_SECONDS", 0)
-    write("data.h5", {"x": np.zeros((8000, 64), np.float32)}, chunks=(500, 64), compression="gzip")
+    write(
+        "data.h5", {"x": np.zeros((160_000, 64), np.float32)}, chunks=(500, 64), compression="gzip"
+    )
     text = cli.text("bench data.h5 --seconds=0.001 --memory_limit=1MiB")
     assert "HostLoader Shuffle() 1 too slow" in " ".join(text.split())
     assert "No setting could be timed" in text
     assert "order=jsd.BlockShuffle(500, window=" in text
-    assert len(paste(text[text.index("import ") :])["data"]) == 8000
+    assert len(paste(text[text.index("import ") :])["data"]) == 160_000
 
 
 def test_a_read_that_never_ends_is_given_up(tmp_path, monkeypatch):

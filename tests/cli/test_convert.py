@@ -48,7 +48,7 @@ def test_the_copy_is_mapped_and_what_it_lacks_is_listed(cli, untidy, paste):
     assert_same(paste(report["code"])["data"].read(range(40)), untidy)
     assert {x["read_by"] for x in cli.report("inspect new/fast.h5")["fields"]} == {"memory map"}
     _, text, progress = cli("convert untidy.h5 again.h5")
-    assert "names holds strings" in " ".join(text.split())
+    assert "names holds text" in " ".join(text.split())
     assert "100%" in progress
 
 
@@ -110,9 +110,9 @@ def test_attributes_on_which_files_disagree(cli, write):
         assert file.attrs["run"] == "a"
     with h5py.File("b.h5", "a") as file:
         file["x"].attrs["scale_factor"] = 2
-    status, _, errors = cli("convert a.h5 b.h5 mixed.h5")
+    status, _, errors = cli("convert a.h5 b.h5 mixed.h5 --raw")
     assert status == 1
-    assert "b.h5:/x has scale_factor=2, but in a.h5 it is None" in errors
+    assert "b.h5:/x has scale_factor=2, but in a.h5:/x it is None" in errors
     assert sorted(os.listdir()) == ["a.h5", "b.h5", "out.h5"]
 
 

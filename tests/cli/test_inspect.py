@@ -35,7 +35,7 @@ def test_the_report_has_the_table_and_says_why_the_rest_is_left_out(cli, untidy)
     assert reasons(report) == {
         "count": "is a scalar, but a field needs one entry a row",
         "link": 'is a broken link (<SoftLink to "/nowhere">)',
-        "names": "holds strings, which JAX cannot",
+        "names": "holds text, which comes as codes if it is in --fields",
         "ragged": "holds rows of different lengths, which JAX cannot",
         "short": "has 50 rows, but the fields have 40",
     }
@@ -68,13 +68,13 @@ def test_a_field_that_only_a_later_file_has_is_left_out(cli, write, paste):
     report = cli.report("inspect a.h5 b.h5")
     assert reasons(report) == {"y": "is not in a.h5"}
     assert_same(everything(paste(report["code"])), {"x": np.tile(X, (2, 1))})
-    assert "a.h5 has no dataset '/y'" in cli.error("inspect b.h5 a.h5")
+    assert "need the same fields" in cli.error("inspect b.h5 a.h5")
 
 
 def test_fields_choose_another_table(cli, untidy):
     report = cli.report("inspect untidy.h5 --fields short")
     assert (report["rows"], reasons(report)["x"]) == (50, "is not in --fields")
-    assert "holds strings" in cli.error("inspect untidy.h5 --fields x,names")
+    assert "is a scalar" in cli.error("inspect untidy.h5 --fields x,count")
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_fields_choose_another_table(cli, untidy):
         ({"chunks": (100, 64), "compression": "gzip"}, "8MiB", "Shuffle()"),
         ({"chunks": (2, 64), "compression": "gzip"}, "1MiB", "Shuffle()"),
         ({"chunks": (100, 64), "compression": "gzip"}, "1MiB", "Shuffle()"),
-        ({"chunks": (20, 64), "compression": "gzip"}, "100KiB", "BlockShuffle(20, window="),
+        ({"chunks": (40, 64), "compression": "gzip"}, "100KiB", "BlockShuffle(40, window="),
     ],
 )
 def test_the_order_depends_on_what_has_to_be_decoded(cli, write, options, limit, order):
@@ -176,8 +176,8 @@ def test_numpy_files_that_do_not_go_together(cli, write):
     np.savez("x.npz", a=X, text=["a"])
     assert "one format" in cli.error("inspect x.npy data.h5")
     assert "would both be the field 'x'" in cli.error("inspect x.npy x.npz")
-    assert "The fields are ['a', 'text']" in cli.error("inspect x.npz --fields b")
-    assert "x.npz:text holds strings" in cli.error("inspect x.npz --fields text")
+    assert "The names are ['a', 'text']" in cli.error("inspect x.npz --fields b")
+    assert "x.npz:text holds text" in cli.error("inspect x.npz --fields text")
     assert "are for HDF5" in cli.error("inspect x.npy --axis=1", status=2)
 
 

@@ -2,11 +2,11 @@ import json
 import os
 import re
 
-import h5py
 import numpy as np
+import PIL.Image
 import pytest
 
-FILE_FLAGS = "fields group axis join missing size mode"
+FILE_FLAGS = "fields group axis raw join missing csv text size mode"
 FLAGS = {
     "inspect": f"{FILE_FLAGS} batch_size memory_limit json verbose",
     "bench": f"{FILE_FLAGS} batch_size memory_limit seconds plot json verbose",
@@ -71,11 +71,11 @@ def test_verbose_logs_the_read_path_for_one_run(cli, untidy):
     assert cli("inspect untidy.h5")[2] == ""
 
 
-def test_a_warning_is_one_plain_line_on_stderr(cli, untidy):
-    with h5py.File("untidy.h5", "a") as file:
-        file["x"].attrs["scale_factor"] = 0.5
-    (warning,) = cli("inspect untidy.h5")[2].splitlines()
-    assert warning.startswith("jax-sgmc-data: warning: untidy.h5:/x has scale_factor=0.5")
+def test_a_warning_is_one_plain_line_on_stderr(cli):
+    os.makedirs("pets/train")
+    PIL.Image.new("RGB", (4, 4)).save("pets/train/1.png")
+    (warning,) = cli("inspect pets")[2].splitlines()
+    assert warning.startswith("jax-sgmc-data: warning: the labels are the subfolders")
 
 
 def test_the_flags_are_not_global(cli, untidy):

@@ -63,14 +63,6 @@ class SourceContract:
         view = jsd.concatenate([data.skip(50), data.select([3, 1])]).windows(2, 5).cache()
         assert_same(view.read([2, 0]), self.rows([[3, 1], [50, 51]]))
 
-    def test_a_host_chain_goes_on_from_its_checkpoint_on_the_device(self, data):
-        with jsd.HostLoader(data, 8, cached_batches=3, num_workers=2) as host:
-            state, (batches, info) = run_batches(host, host.init_state(0), 9)
-            assert_same(batches, self.rows(info.index))
-        device = jsd.DeviceLoader(data, 8)
-        resumed = run_batches(device, device.load_state(host.save_state(state)), 9)[1]
-        assert_same(resumed, run_batches(host, state, 9)[1])  # Closed files open again.
-
     @pytest.mark.filterwarnings("ignore:this loader decodes")
     def test_a_tight_memory_limit_changes_no_row(self, data):
         limit = 100 * sum(x[0].nbytes + 16 for x in jax.tree.leaves(self.expected))
@@ -88,6 +80,18 @@ class SourceContract:
             with Reading(chunks=cache).lent():
                 assert_same(table.read(indices), self.rows(indices))
             assert cache.held <= cache.limit
+
+
+class LoaderContract(SourceContract):
+    """More tests, which are slow and do not depend on the format. A few kinds of source take them."""
+
+    def test_a_host_chain_goes_on_from_its_checkpoint_on_the_device(self, data):
+        with jsd.HostLoader(data, 8, cached_batches=3, num_workers=2) as host:
+            state, (batches, info) = run_batches(host, host.init_state(0), 9)
+            assert_same(batches, self.rows(info.index))
+        device = jsd.DeviceLoader(data, 8)
+        resumed = run_batches(device, device.load_state(host.save_state(state)), 9)[1]
+        assert_same(resumed, run_batches(host, state, 9)[1])  # Closed files open again.
 
     def test_each_device_of_a_mesh_gets_its_rows(self, data):
         sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))

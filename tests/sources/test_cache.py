@@ -6,11 +6,12 @@ import h5py
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 
 import jax_sgmc_data as jsd
 from jax_sgmc_data.sources import source
 from jax_sgmc_data.sources.hdf5 import readers
-from jax_sgmc_data.transforms import cache
+from jax_sgmc_data.transforms import cache, compacting
 from tests.support import ROOT, assert_same, finish, start_python
 
 ROWS = np.arange(50)
@@ -148,3 +149,18 @@ def test_a_cache_never_takes_its_input_for_its_result(tmp_path, steps):
     with pytest.raises(ValueError, match="Give each cache its own folder"):
         later.cache(tmp_path / "link")
     assert later.cache(tmp_path / "c", version=2).read([3]).tolist() == [30]
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("density", [0, 0.002])
+def test_a_sparse_field_stays_sparse(tmp_path, monkeypatch, on_disk, density):
+    monkeypatch.setattr(compacting, "_PIECE_ENTRIES", 500)
+    matrix = scipy.sparse.random(300, 5000, density, "csr", np.float32, random_state=0)
+    order = np.random.default_rng(0).permutation(300)
+    data = jsd.from_arrays({"a": matrix, "b": np.arange(300), "c": matrix > 0.5}).select(order)
+    dense = matrix.toarray()[order]
+    for _ in range(2):
+        cached = data.cache(tmp_path if on_disk else None)
+        assert_same(cached.read(np.arange(300)), {"a": dense, "b": order, "c": dense > 0.5})
+        assert cached.__pipeline__().table.tree["a"].values.length == matrix.nnz
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < dense.nbytes / 50

@@ -6,15 +6,15 @@ import numpy as np
 
 import jax_sgmc_data as jsd
 from jax_sgmc_data.sources.chunked import Chunked
-from tests.sources.contract import ROWS, TABLE, SourceContract, X, Y
+from tests.sources.contract import ROWS, TABLE, LoaderContract, SourceContract, X, Y
 
 
-class TestArrays(SourceContract):
+class TestArrays(LoaderContract):
     def make(self, folder):
         return jsd.from_arrays(TABLE)
 
 
-class TestIndexable(SourceContract):
+class TestIndexable(LoaderContract):
     def make(self, folder):
         return jsd.from_indexable([{"x": x, "y": y} for x, y in zip(X, Y, strict=True)])
 
@@ -37,7 +37,7 @@ class TestContiguousHDF5(SourceContract):
         return jsd.from_hdf5(folder / "data.h5")
 
 
-class TestCompressedHDF5Files(SourceContract):
+class TestCompressedHDF5Files(LoaderContract):
     def make(self, folder):
         for number, rows in enumerate([slice(25), slice(25, ROWS)]):
             with h5py.File(folder / f"{number}.h5", "w") as file:

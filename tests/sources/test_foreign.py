@@ -17,7 +17,7 @@ import zarr
 from jax.experimental import sparse
 
 import jax_sgmc_data as jsd
-from tests.sources.contract import TABLE, SourceContract, X, Y
+from tests.sources.contract import TABLE, LoaderContract, X, Y
 from tests.support import assert_same, draw
 
 DOORS = {
@@ -96,7 +96,7 @@ def test_a_stream_or_a_users_source_loses_no_mask(item):
         jsd.Dataset(Source()).read([0, 1])
 
 
-class TestSparse(SourceContract):
+class TestSparse(LoaderContract):
     expected = TABLE | {"x": np.where(X % 1 == 0, X, 0)}
 
     def make(self, folder):

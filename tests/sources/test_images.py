@@ -1,10 +1,12 @@
 """`from_images`, against Pillow used step by step."""
 
 import os
+import struct
 import threading
 
 import numpy as np
 import pandas as pd
+import PIL.Image
 import pytest
 from PIL import Image, ImageOps
 
@@ -234,3 +236,29 @@ def test_splitting_by_label_decodes_no_image(tmp_path):
     mapped = data.map(lambda row: {"x": row["image"] / 255, "label": row["label"] + 1})
     for each, name in ((data, "label"), (mapped, "label"), (jsd.zip(data, data), "1/label")):
         assert sorted(map(len, each.split([0.5, 0.5], 0, groups=name))) == [1, 2]
+
+
+def test_a_tiff_of_12_bits_has_its_own_white(tmp_path):
+    """Pillow writes no such file, so the tag of a 16-bit one is changed. It then has 8 pixels."""
+    path = tmp_path / "a.tif"
+    PIL.Image.fromarray(np.full((2, 4), 0xFFFF, np.uint16)).save(path)
+    bits = struct.pack("<HHIH", 258, 3, 1, 16)
+    path.write_bytes(path.read_bytes().replace(bits, struct.pack("<HHIH", 258, 3, 1, 12)))
+    assert jsd.from_images([path], 2, mode="L").read([0])["image"].tolist() == [[[255] * 2] * 2]
+
+
+def test_a_tiff_of_16_bits_whose_white_is_zero(tmp_path):
+    path = tmp_path / "a.tif"
+    PIL.Image.fromarray(np.uint16([[0, 0xFFFF]])).save(path)
+    black_is_zero = struct.pack("<HHIH", 262, 3, 1, 1)
+    path.write_bytes(path.read_bytes().replace(black_is_zero, struct.pack("<HHIH", 262, 3, 1, 0)))
+    assert jsd.from_images([path], (1, 2), mode="L").read([0])["image"].tolist() == [[[255, 0]]]
+
+
+def test_further_pages_and_a_mask_in_16_bits_are_refused(tmp_path):
+    page = PIL.Image.new("L", (2, 2))
+    page.save(tmp_path / "a.tif", save_all=True, append_images=[page, page])
+    PIL.Image.fromarray(np.uint16([[0, 126]])).save(tmp_path / "a.png")
+    for name, message in {"a.tif": "has 3 pages", "a.png": "no value above 126"}.items():
+        with pytest.raises(OSError, match=message):
+            jsd.from_images([tmp_path / name], 1).read([0])

@@ -43,11 +43,13 @@ def test_rows_stay_on_disk(tmp_path, save, name):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(np.array(["a"]), "strings"), (np.array([{}]), "pickled"), (np.float32(1), "scalar")],
+    [(np.array(["a"]), "text"), (np.array([{}]), "pickled"), (np.float32(1), "scalar")],
 )
 def test_what_jax_cannot_hold_is_named(tmp_path, content, message):
     np.savez(tmp_path / "data.npz", bad=content)
-    with pytest.raises(ValueError, match=rf"data\.npz:bad .*{message}"):
+    with pytest.raises(
+        ValueError, match=rf"data\.npz has no array of numbers.\s+'bad' .*{message}"
+    ):
         jsd.from_npy(tmp_path / "data.npz")
 
 

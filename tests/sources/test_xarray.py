@@ -13,7 +13,7 @@ import xarray
 import jax_sgmc_data as jsd
 from jax_sgmc_data.sources import xarray as lazy
 from jax_sgmc_data.sources.columns import Columns
-from tests.sources.contract import ROWS, TABLE, SourceContract, X, Y
+from tests.sources.contract import ROWS, TABLE, LoaderContract, SourceContract, X, Y
 from tests.support import assert_same, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -49,7 +49,7 @@ class TestZarrThroughDask(SourceContract):
 
 
 @pytest.mark.slow  # Each loader starts a process.
-class TestNetcdf4(SourceContract):
+class TestNetcdf4(LoaderContract):
     def make(self, folder):
         encoding = {"x": {"zlib": True, "chunksizes": (2, 8)}}
         return jsd.from_xarray(saved(folder / "data.nc", encoding=encoding), "day")

@@ -1,6 +1,7 @@
 """`from_zarr`, on stores that zarr, anndata and xarray write."""
 
 import asyncio
+import json
 import os
 import pickle
 import shutil
@@ -17,10 +18,11 @@ import xarray
 import zarr
 
 import jax_sgmc_data as jsd
+from jax_sgmc_data.sources.catalog.entries import Fault
 from jax_sgmc_data.sources.columns import Columns
 from jax_sgmc_data.sources.zarr import stores
 from jax_sgmc_data.sources.zarr.arrays import zarr_column
-from jax_sgmc_data.sources.zarr.catalog import Catalog
+from jax_sgmc_data.sources.zarr.catalog import ZarrCatalog
 from tests.sources.contract import ROWS, TABLE, SourceContract, X, Y
 from tests.support import assert_same, run_python
 
@@ -301,7 +303,7 @@ def test_corrupt_metadata_is_an_error_only_for_its_array(tmp_path):
     (write(tmp_path) / "y/zarr.json").write_text("{")
     assert len(jsd.from_zarr(tmp_path, "x")) == ROWS
     for fields in (None, "y"):
-        with pytest.raises(ValueError, match=r"cannot read the metadata of .*:/y"):
+        with pytest.raises(ValueError, match=r":/y .* cannot read its metadata"):
             jsd.from_zarr(tmp_path, fields)
 
 
@@ -309,12 +311,12 @@ def test_corrupt_metadata_is_an_error_only_for_its_array(tmp_path):
     ("arguments", "message"),
     [
         ({"fields": "xs"}, "no array 'xs'. Did you mean 'x'"),
-        ({"fields": ["x", "g/short"]}, r"has 60 rows, but /g/short has 5.*fields=\['x'\]"),
+        ({"fields": ["x", "g/short"]}, r"has 60 rows, but g/short has 5.*fields=\['x'\]"),
         ({"fields": "when"}, "holds dates"),
         ({"fields": "one"}, "is a scalar"),
         ({"fields": "x", "axis": 2}, "has no axis 2"),
         ({"fields": []}, "fields is empty"),
-        ({"group": "gg"}, "no group 'gg'. Did you mean 'g'"),
+        ({"group": "gg"}, "no group '/gg'. Did you mean 'g'"),
         ({"group": "x", "fields": "x"}, "an array itself"),
     ],
 )
@@ -338,7 +340,7 @@ def test_what_is_no_store_is_explained(tmp_path):
 def test_text_is_left_out_unless_named_and_is_numbered_over_all_stores(tmp_path):
     write(tmp_path / "1", {"y": Y[:2], "kind": np.array(["T", "NK"], "T")})
     write(tmp_path / "2", {"y": Y[:2], "kind": np.array([b"T", b"B"])}, zarr_format=2)
-    with pytest.warns(UserWarning, match="kind holds text") as caught:
+    with pytest.warns(UserWarning, match="'kind' holds text") as caught:
         assert list(jsd.from_zarr(tmp_path / "*").spec) == ["y"]
     assert [warning.filename for warning in caught] == [__file__]
     data = jsd.from_zarr(tmp_path / "*", ["kind"])
@@ -346,44 +348,21 @@ def test_text_is_left_out_unless_named_and_is_numbered_over_all_stores(tmp_path)
     assert data.read(range(4))["kind"].tolist() == [2, 1, 2, 0]
 
 
-@pytest.mark.parametrize("other", [{"x": X}, {"x": X[:, :2], "y": Y}, {"x": X, "y": X[:, 0]}])
+@pytest.mark.parametrize("other", [{"x": X}, {"x": X[:, :2], "y": Y}, {"x": X, "y": X}])
 def test_stores_with_other_fields_are_not_joined(tmp_path, other):
     with pytest.raises(ValueError, match=r"second has rows of .* but .*first has rows of"):
         jsd.from_zarr([write(tmp_path / "first"), write(tmp_path / "second", other)])
 
 
-def test_categories_are_aligned_or_must_agree(tmp_path):
+def test_categories_are_aligned(tmp_path):
     kinds = np.array(["T", "B", "T", "NK"])
     paths = [write_cells(tmp_path / str(i), slice(i, i + 2), kinds=kinds) for i in (0, 2)]
     data = jsd.from_zarr(paths, {"kind": "obs/kind"})
     assert [data.categories["kind"][code] for code in data.read(range(4))["kind"]] == list(kinds)
     stored = jsd.from_zarr(paths[0], ["obs/kind/codes"])
     assert stored.categories == {"obs/kind/codes": ["B", "T"]}
-    with pytest.raises(ValueError, match=r"differ in their categories \('NK' and 'B'.*'obs/kind'"):
-        jsd.from_zarr(paths, "obs/kind/codes")
-
-
-def test_ordered_categories_keep_their_order(tmp_path):
-    def cells(name, order):
-        dose = pd.Categorical(["low", "high"], order, ordered=True)
-        return write_cells(tmp_path / name, slice(2), dose=dose)
-
-    data = jsd.from_zarr(first := cells("a", ["low", "high"]), ["obs/dose"])
-    assert data.categories == {"obs/dose": ["low", "high"]}
-    with pytest.raises(
-        ValueError, match=r"do not agree on one order: .*a:.obs.dose has .'low.*b:.obs.dose"
-    ):
-        jsd.from_zarr([first, cells("b", ["high", "low"])], "obs/dose")
-
-
-def test_genes_must_agree(tmp_path):
-    first, other = write_cells(tmp_path / "a"), write_cells(tmp_path / "b", genes="acb")
-    assert_same(jsd.from_zarr([first, first], "layers/n").read([61]), COUNTS[[1]])
-    for field in ("X", "layers/n"):
-        with pytest.raises(
-            ValueError, match=r"differ in their var_names \('c' and 'b', at place 1"
-        ):
-            jsd.from_zarr([first, other], field)
+    data = jsd.from_zarr(paths, "obs/kind/codes")
+    assert [data.categories[""][code] for code in data.read(range(4))] == list(kinds)
 
 
 def test_missing_values_of_anndata_are_not_passed_over(tmp_path):
@@ -392,7 +371,8 @@ def test_missing_values_of_anndata_are_not_passed_over(tmp_path):
     with pytest.raises(ValueError, match=r"obs/kind has 1 missing value.*row 1"):
         jsd.from_zarr(path, "obs/kind")
     with pytest.warns(UserWarning, match="the code -1"):
-        assert jsd.from_zarr(path, "obs/kind/codes").read([1, 2]).tolist() == [-1, 1]
+        jsd.from_zarr(path, "obs")
+    assert jsd.from_zarr(path, "obs/kind/codes").read([1, 2]).tolist() == [-1, 1]
     with pytest.raises(ValueError, match=r"obs/n/values has 1 missing value.*row 2"):
         jsd.from_zarr(path, "obs/n/values")
     assert jsd.from_zarr(path, "obs/n").read([1, 2])["mask"].tolist() == [False, True]
@@ -401,7 +381,7 @@ def test_missing_values_of_anndata_are_not_passed_over(tmp_path):
 def test_a_sparse_matrix_is_read_along_its_own_axis(tmp_path):
     path = write_cells(tmp_path / "a", layout="csc")
     assert_same(jsd.from_zarr(path, "X", axis=1).read([2, 0]), COUNTS.T[[2, 0]])
-    with pytest.raises(ValueError, match=r"stored along axis 1.*tocsr"):
+    with pytest.raises(ValueError, match=r"stored by columns.*tocsr"):
         jsd.from_zarr(path, "X")
 
 
@@ -423,21 +403,20 @@ def test_what_xarray_means_is_not_lost_silently(tmp_path, zarr_format):
     assert len(jsd.from_zarr([plain, plain], "x")) == 2 * ROWS
     with pytest.raises(ValueError, match="from_xarray"):
         jsd.from_zarr(plain)
-    with pytest.raises(ValueError, match="differ in their site coordinates"):
-        jsd.from_zarr([plain, save("reversed", [3, 2, 1])], "x")
-    with pytest.warns(UserWarning, match=r"scale_factor=0.25, _FillValue=-1.*from_xarray"):
+    assert_same(jsd.from_zarr([plain, save("reversed", [3, 2, 1])], "x").read([ROWS]), X[:1, ::-1])
+    with pytest.raises(ValueError, match=r"scale_factor=0.25, so .*from_xarray"):
         jsd.from_zarr(save("packed", [1, 2, 3], dtype="i2", scale_factor=0.25, _FillValue=-1), "x")
 
 
 def test_the_catalog_describes_each_array(tmp_path):
     write(tmp_path, {"x": X}, shards=(16, 3))
     zarr.open_group(tmp_path).create_array("g/one", data=np.array(1))
-    entries = Catalog(stores.locate(tmp_path)).entries()
+    entries = ZarrCatalog(*stores.locate_all(tmp_path)).entries()
     x = entries["x"]
     assert list(entries) == ["g/one", "x"]
-    assert (x.shape, x.dtype, x.chunks, x.shards) == ((60, 3), np.float32, (8, 3), (16, 3))
-    assert (x.codecs, x.problem) == (["zstd"], None)
-    assert entries["g/one"].problem.startswith("is a scalar")
+    assert (x.length, x.spec.shape, x.spec.dtype, x.problem) == (60, (3,), np.float32, None)
+    assert x.storage == ((60, 3), (8, 3), ("zstd", "shards"))
+    assert entries["g/one"].problem.fault is Fault.SHAPE
 
 
 def test_an_array_becomes_a_column_that_counts_against_the_memory_limit():
@@ -469,3 +448,13 @@ def test_codes_and_masks_of_anndata_never_pass_for_amounts(tmp_path, write, load
             load(path, fields)
     assert load(path, jsd.matrix("obs/full/values")).read([1]).tolist() == [[2]]
     assert load(path, "obs/n").read([0, 1])["mask"].tolist() == [False, True]
+
+
+def test_chunks_of_several_sizes_are_refused(tmp_path):
+    write(tmp_path)
+    document = json.loads((tmp_path / "x/zarr.json").read_text())
+    sizes = {"kind": "inline", "chunk_shapes": [[10, 50], [3]]}
+    document["chunk_grid"] = {"name": "rectilinear", "configuration": sizes}
+    (tmp_path / "x/zarr.json").write_text(json.dumps(document))
+    with pytest.raises(ValueError, match="chunks of several sizes"):
+        jsd.from_zarr(tmp_path, "x")

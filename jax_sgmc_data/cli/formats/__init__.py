@@ -1,5 +1,5 @@
-"""A `Survey` of each format, made with the catalogue that its constructor uses.
+"""What the command line knows of each format, beyond its catalogue.
 
-Start with `detection.py`, which tells the formats apart. `arrays.py` has what HDF5, Zarr and xarray
-share. Each other file surveys the format of its name.
+Start with `format.py`, which makes a `Survey` of any format's entries. `detection.py` lists the
+formats and tells them apart. Each other file has what is particular to one or two of them.
 """

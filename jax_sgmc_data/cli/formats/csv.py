@@ -1,181 +1,144 @@
-"""Writes the recipe for tables of text, which the user's own reader has to parse.
+"""Tables of text. DuckDB works out their dialect and types; what it cannot know is refused."""
 
-The options of `read_csv` come from a look at the start of each file. Numbers further down that
-pandas takes for text are caught later, by `from_table`.
-"""
-
-import bz2
-import collections
-import csv
-import gzip
-import io
-import lzma
 import os
 import re
-import warnings
-import zlib
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
-from jax_sgmc_data.cli.formats.parquet import matrix_note
-from jax_sgmc_data.cli.survey import Request, Survey, call
+import numpy as np
 
-_NAME = re.compile(r"\.(?P<kind>csv|tsv)(?P<compression>\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
-_OPENERS: dict[str, Any] = {"": open, ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_SAMPLE_BYTES = 2**16
-_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
-# Three digits after a comma could as well be thousands.
-_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d\d?|\d{4,}))")
-_TOTAL = re.compile(rb"^\W*((grand )?totals?|sum)\W*[,;\t|].*\s*\Z", re.IGNORECASE | re.MULTILINE)
-# With NumPy's types, one empty cell would turn a column of integers into floats.
-_ALWAYS = {"skipinitialspace": True, "dtype_backend": "numpy_nullable"}
+from jax_sgmc_data.base.extras import import_extra
+from jax_sgmc_data.cli.command import CSV_OPTIONS
+from jax_sgmc_data.cli.formats.tables import Tabular
+from jax_sgmc_data.cli.survey import Survey, call
+from jax_sgmc_data.sources.tables.frames import FrameCatalog
+from jax_sgmc_data.sources.tables.labels import misreading
 
-
-def is_delimited(path: str) -> bool:
-    return bool(_NAME.search(path))
+_GROUPED = r"^\s*[-+]?(0|[1-9]\d{0,2}(\.\d{3})?)\s*$"
+_UNIT = re.compile(r"(?<=\d) [^\d\s]{1,5}$")
+_TITLE_ROWS = 5
+_TOTAL = re.compile(r"\W*((grand )?totals?|sum)\W*", re.IGNORECASE)
 
 
-def survey_csv(request: Request) -> Survey:
-    """A survey with code but no table, which only `inspect` has a use for."""
-    first, options = request.paths[0], _options(request.paths[0])
-    if not request.describing:
-        reading = f"pd.read_csv({', '.join([repr(first), *_keywords(options)])})"
-        raise ValueError(
-            f"{first} is a table of text, which this library does not parse. Load it with "
-            f"jsd.from_table({reading}), as inspect shows, or save it with "
-            f"{reading}.to_parquet('data.parquet') and name that file here."
+class Csv(Tabular):
+    name, constructor = "CSV", "from_table"
+    suffixes = tuple(
+        a + b for a in (".csv", ".tsv") for b in ("", ".gz", ".zst", ".bz2", ".xz", ".zip")
+    )
+    flags = (*Tabular.flags, "csv", "text")
+
+    def argument(self, found: Survey) -> str:
+        return "table"
+
+    def catalogs(self, found: Survey) -> Iterator[FrameCatalog]:
+        duckdb = import_extra("duckdb", "csv", "a CSV file")
+        import_extra("pyarrow", "csv", "a CSV file")
+        request = found.request
+        options = {CSV_OPTIONS[name]: value for name, value in request.csv or ()}
+        paths = found.files if found.files[1:] else found.files[0]
+        more: dict[str, Any] = (
+            {"types": dict.fromkeys(request.text, "VARCHAR")} if request.text else {}
         )
-    for path in request.paths[1:]:
-        if (own := _options(path)) != options:
-            raise ValueError(
-                f"read_csv needs the options {own} for {path}, but {options} for {first}. Inspect "
-                "them one by one, and join the frames with pd.concat."
+        more |= {"union_by_name": True} if found.files[1:] else {}
+        query, values = _query("read_csv", paths, options | more)
+        reading = call("duckdb.sql", repr(query), f"params={values!r}")
+        try:
+            separators = {_checked_separator(duckdb, path, options) for path in found.files}
+            found.program.run("import duckdb")
+            found.program.run(f"table = {reading}.to_arrow_table()")
+            table = found.program["table"]
+            wanted = set(request.fields or table.column_names) - set(request.text or ())
+            names = [name for name in table.column_names if name in wanted]
+            if separators != {","} and not options.keys() & {"decimal_separator", "thousands"}:
+                query, values = _query("read_csv", paths, options | more | {"all_varchar": True})
+                _check_points(
+                    found, table, duckdb.sql(query, params=values).to_arrow_table(), names
+                )
+        except duckdb.Error as error:
+            reason = " ".join(str(error).split("Possible")[0].split())
+            _refuse(
+                found, f"cannot be read: {reason:.500}", "encoding=latin-1, sep=';' or skiprows=2"
             )
-    if request.paths[1:]:
-        setup = [
-            f"paths = {request.paths!r}",
-            f"options = {call('dict', *_keywords(options | _ALWAYS))}",
-            "frames = [pd.read_csv(path, **options).rename(columns=str.strip) for path in paths]",
-            "frame = pd.concat(frames, ignore_index=True).dropna(how='all')",
-        ]
-    else:
-        setup = [
-            f"frame = {call('pd.read_csv', repr(first), *_keywords(options | _ALWAYS))}",
-            "frame = frame.rename(columns=str.strip).dropna(how='all')",
-        ]
-    if not request.fields:
-        setup.append("frame = frame.dropna(axis='columns', how='all')")
-    missing = request.missing or "mask"
-    names = repr(request.fields) if request.fields else "list(frame.columns)"
-    found = Survey(request.paths, [], {}, imports=["import pandas as pd"], setup=setup)
-    found.source = call("jsd.from_table", "frame", names, f"missing={missing!r}")
-    found.is_unread = True
-    found.notes = [
-        "This library does not parse text, so pandas reads the file (pip install pandas), and "
-        "from_table takes the result. Rows without any value are left out. Check frame.dtypes: "
-        "read_csv may need encoding=, thousands= or na_values=.",
-        "A column of text that is named in the fields comes as int32 codes, whose labels are in "
-        "data.categories. missing='mask' puts another value of the column in place of an empty "
-        "cell, so count a value only where its field '<name>_mask' is true. missing='drop' leaves "
-        "out such rows instead.",
-        matrix_note(["a", "b", "c"]),
-    ]
-    if skipped := options.get("skiprows"):
-        found.notes.insert(0, f"The first {skipped} line(s) are taken for a title, and skipped.")
-    return found
+        if not len(table):
+            raise ValueError(f"{found.files[0]} has no rows of data. Export it again.")
+        if table.schema.types == ["string"] and names:
+            finding = (
+                "reads as one column of text, as it does if a line has too few or too many cells"
+            )
+            _refuse(found, finding, f"sep=',' to find that line, or else pass --text={names[0]!r}")
+        for name in names:
+            _check_text(found, name, table[name])
+        for name in request.text or ():
+            column = f"table[{name!r}].dictionary_encode()"
+            found.program.run(
+                f"table = table.drop_columns({name!r}).append_column({name!r}, {column})"
+            )
+        yield FrameCatalog(found.program["table"], None)
 
 
-def _keywords(options: dict[str, Any]) -> list[str]:
-    return [f"{name}={value!r}" for name, value in options.items()]
+def _query(function: str, paths: Any, options: dict[str, Any]) -> tuple[str, list[Any]]:
+    """A call that looks at every line, and its parameters, as which the user's words stay text."""
+    keywords = "".join(f", {name}=?" for name in options)
+    return f"FROM {function}(?, sample_size=-1, comment=''{keywords})", [paths, *options.values()]
 
 
-def _options(path: str) -> dict[str, Any]:
-    """What `read_csv` has to be told about a file. It warns of what only the user can decide."""
-    name = _NAME.search(path)
-    assert name
-    separator = "\t" if name["kind"].lower() == "tsv" else ","
-    compression = (name["compression"] or "").lower()
-    if compression not in _OPENERS:
-        warnings.warn(
-            f"{path} was not opened, so the code takes {separator!r} for its separator. If it has "
-            "another, or decimal commas, give read_csv sep= and decimal=, or unpack it first.",
-            stacklevel=1,
-        )
-        return {"sep": separator} if separator != "," else {}
-    start, end = _start_and_end(path, compression)
-    text = start.decode("utf-8-sig", errors="replace")
-    # Commas come last: if another sign splits the rows as evenly, they are part of numbers.
-    counts = {each: _alike_rows(_cells(text, each)) for each in ";\t|,"}
-    separator = max(counts, key=counts.__getitem__) if any(counts.values()) else separator
-    rows = _cells(text, separator)
-    filled = [sum(map(bool, row)) for row in rows]
-    most = max(filled, default=0)
-    title = next((i for i, count in enumerate(filled) if 2 * count >= most), 0)
-    header, *body = [row for row in rows[title:] if any(row)] or [[]]
-    if not body and len(start) < _SAMPLE_BYTES:
+def _refuse(found: Survey, finding: str, option: str) -> NoReturn:
+    raise ValueError(f"{found.files[0]} {finding}. Pass --csv with an option such as {option}.")
+
+
+def _checked_separator(duckdb: Any, path: str, options: dict[str, Any]) -> str:
+    """Refuses a file in which DuckDB would skip lines, or take the first one for data, unasked."""
+    if path.lower().endswith((".bz2", ".xz", ".zip")):
+        raise ValueError(f"{path} is compressed in a way that DuckDB does not read. Unpack it.")
+    if not os.path.getsize(path):
         raise ValueError(f"{path} has no rows of data. Export it again.")
-    options: dict[str, Any] = {"sep": separator} if separator != "," else {}
-    if any(filled[:title]):
-        options["skiprows"] = title
-    if separator != "," and any(_DECIMAL_COMMA.fullmatch(cell) for row in body for cell in row):
-        options["decimal"] = ","
-    # For rows that are longer than the header, pandas makes an index of the first column.
-    if body and len(body[0]) > len(header):
-        if any(any(row[len(header) :]) for row in body):
-            warnings.warn(
-                f"the rows of {path} have more cells than {header!r:.200}, so pandas takes the "
-                "first for a row's name. If it is not, give read_csv sep=, decimal= or names=.",
-                stacklevel=1,
+    query, values = _query("sniff_csv", path, options)
+    sniffed = duckdb.sql(query, params=values).select("Delimiter, SkipRows, HasHeader")
+    ((separator, skipped, has_header),) = sniffed.fetchall()
+    if skipped and "skip" not in options:
+        raise ValueError(
+            f"the first {skipped} line(s) of {path} have fewer cells than the rest. If they are a "
+            f"title, pass --csv skiprows={skipped}."
+        )
+    if not has_header and "header" not in options:
+        raise ValueError(
+            f"the first line of {path} could be a row or the names of the columns. Pass "
+            "--csv header=false or --csv header=true."
+        )
+    return separator
+
+
+def _check_points(found: Survey, table: Any, cells: Any, names: Any) -> None:
+    """Where a comma does not part the cells, 1.234 may be a thousand and more."""
+    import pyarrow.compute as pc
+
+    for name in (name for name in names if table[name].type == "double"):
+        if pc.all(pc.match_substring_regex(cells[name], _GROUPED)).as_py():
+            example = cells[name].filter(pc.match_substring(cells[name], "."))[0].as_py()
+            finding = f"has {example!r} in the column {name!r}, whose point may set off thousands"
+            _refuse(
+                found, finding, "decimal=. if it does not, or --csv thousands=. --csv decimal=,"
             )
-        else:  # They end in a separator.
-            options["index_col"] = False
-    counts_up = [cell for cell in header if cell] == list(map(str, range(filled[title])))
-    if any(map(_NUMBER.fullmatch, header)) and not counts_up:  # pandas names columns 0, 1, 2.
-        warnings.warn(
-            f"the code takes {header!r:.200} in {path} for the names of the columns. If that is "
-            "a row of data, give read_csv the names with names=.",
-            stacklevel=1,
+
+
+def _check_text(found: Survey, name: str, column: Any) -> None:
+    if column.type != "string":
+        return
+    counted = column.drop_null().value_counts()
+    labels, counts = counted.field(0).to_pylist(), np.asarray(counted.field(1))
+    if doubt := misreading([_UNIT.sub("", label) for label in labels], counts):
+        odd, option, value = doubt
+        advice = (
+            f"Pass --csv {option}={value!r}" if option in CSV_OPTIONS else "Leave only the numbers"
         )
-    signs = {line.count(separator) for line in text.splitlines()[title:] if line}
-    if len(signs) == 1 and any(separator in x and "\n" in x for row in body for x in row):
-        warnings.warn(
-            f"a quotation mark in {path} joins lines that look like rows of their own. If it is "
-            "part of a cell's text, give read_csv quoting=3.",
-            stacklevel=1,
+        if option == "na_values" and value in column[:_TITLE_ROWS].to_pylist():
+            advice += ", or --csv skiprows=1 or more if the columns' names stand further down"
+        raise ValueError(
+            f"{found.files[0]} has numbers in the column {name!r}, but also {odd or labels[:3]}. "
+            f"{advice}. If they are labels, pass --text={name}."
         )
-    if total := _TOTAL.search(end):
-        warnings.warn(
-            f"the last line of {path} starts with {total[1].decode()!r}. If that is no row of "
-            "data, give read_csv skipfooter=1 and engine='python'.",
-            stacklevel=1,
+    if _TOTAL.fullmatch(last := column[-1].as_py() or "") and counts[labels.index(last)] == 1:
+        raise ValueError(
+            f"the last row of {found.files[-1]} has {last!r} in the column {name!r}. If it sums up "
+            f"the others, delete it. If it is data, pass --text={name}."
         )
-    return options
-
-
-def _start_and_end(path: str, compression: str) -> tuple[bytes, bytes]:
-    """Samples of a file. A compressed one gives no end, which would take reading all of it."""
-    try:
-        with _OPENERS[compression](path, "rb") as stream:
-            start = stream.read(_SAMPLE_BYTES) + stream.readline()
-            if compression:
-                return start, b""
-            stream.seek(max(0, os.path.getsize(path) - _SAMPLE_BYTES))
-            return start, stream.read()
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise OSError(f"{path} cannot be read: {error}. If it is damaged, replace it.") from error
-
-
-def _cells(text: str, separator: str) -> list[list[str]]:
-    rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    try:
-        return [[cell.strip() for cell in row] for row in rows]
-    except csv.Error:  # With the wrong separator, a whole line can be too long for one cell.
-        return []
-
-
-def _alike_rows(rows: list[list[str]]) -> int:
-    """How many rows are split into the usual number of cells, or one more.
-
-    A header is a cell short if the rows end in a separator, or start with their names.
-    """
-    widths = collections.Counter(len(row) for row in rows if len(row) > 1)
-    return max((widths[n] + widths[n + 1] for n in widths), default=0)

@@ -3,85 +3,54 @@
 import collections
 import itertools
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from absl import flags
 
-from jax_sgmc_data.cli.formats.csv import is_delimited, survey_csv
-from jax_sgmc_data.cli.formats.hdf5 import survey_hdf5
-from jax_sgmc_data.cli.formats.images import survey_images
-from jax_sgmc_data.cli.formats.numpy import survey_numpy
-from jax_sgmc_data.cli.formats.parquet import survey_parquet
-from jax_sgmc_data.cli.formats.xarray import survey_xarray
-from jax_sgmc_data.cli.formats.zarr import survey_zarr
+from jax_sgmc_data.cli.formats.csv import Csv
+from jax_sgmc_data.cli.formats.format import Format
+from jax_sgmc_data.cli.formats.images import ImageFiles
+from jax_sgmc_data.cli.formats.numpy import Numpy
+from jax_sgmc_data.cli.formats.tables import Parquet
+from jax_sgmc_data.cli.formats.trees import Hdf5, Zarr
+from jax_sgmc_data.cli.formats.xarray import Netcdf3
 from jax_sgmc_data.cli.survey import Request, Survey
-from jax_sgmc_data.sources import images
 from jax_sgmc_data.sources.files import File, expand_paths
 
 # A folder is judged by this many of its files.
 _MOST_SAMPLED = 1000
 
-
-class Format(NamedTuple):
-    """A format, and those of the flags that only some formats take."""
-
-    name: str
-    survey: Callable[[Request], Survey]
-    flags: tuple[str, ...]
+HDF5, ZARR, NUMPY, PARQUET, IMAGES = Hdf5(), Zarr(), Numpy(), Parquet(), ImageFiles()
+FORMATS: list[Format] = [HDF5, Csv(), ZARR, Netcdf3(), NUMPY, PARQUET, IMAGES]
+"""Where the names or first bytes of two formats overlap, the earlier one wins."""
 
 
-HDF5 = Format("HDF5", survey_hdf5, ("fields", "group", "axis", "join"))
-ZARR = Format("Zarr", survey_zarr, ("fields", "group", "axis"))
-NETCDF3 = Format("netCDF 3", survey_xarray, ("fields", "axis"))
-NUMPY = Format("NumPy", survey_numpy, ("fields",))
-PARQUET = Format("Parquet", survey_parquet, ("fields", "missing"))
-CSV = Format("CSV", survey_csv, ("fields", "missing"))
-IMAGES = Format("images", survey_images, ("size", "mode"))
-_FORMATS = HDF5, ZARR, NETCDF3, NUMPY, PARQUET, CSV, IMAGES
-
-_STARTS = {b"\x89HDF": HDF5, b"\x93NUMPY": NUMPY, b"PAR1": PARQUET}
-_STARTS |= dict.fromkeys([b"CDF\x01", b"CDF\x02", b"CDF\x05"], NETCDF3)
-_SUFFIXES = {
-    (".npy", ".npz"): NUMPY,
-    (".parquet", ".parq", ".pq"): PARQUET,
-    (".zarr", ".zip"): ZARR,
-    images.EXTENSIONS: IMAGES,
-}
-
-
-def survey(
-    patterns: list[str],
-    values: flags.FlagValues,
-    *,
-    describing: bool = False,
-    copying: bool = False,
-) -> Survey:
-    """What the files hold, given the flags that choose fields. See `Request` for the rest."""
+def survey(patterns: list[str], values: flags.FlagValues) -> Survey:
+    """What the files hold, given the flags that choose fields."""
     if values.fields is not None and not (values.fields and all(values.fields)):
         raise flags.Error("--fields has an empty name. Give names with commas between, as in x,y.")
     if url := next((pattern for pattern in patterns if "://" in pattern), None):
         raise ValueError(
-            f"{url} is a URL, but the command line reads local files. In Python, from_zarr takes "
-            "a URL, and from_parquet a filesystem=."
+            f"{url} is a URL, but the command line reads local files. In Python, from_hdf5, "
+            "from_parquet and from_zarr take a URL."
         )
     paths = expand_paths(patterns, "the command line")
     kind = _common_format(paths)
-    for flag in dict.fromkeys(flag for each in _FORMATS for flag in each.flags):
+    for flag in dict.fromkeys(flag for each in FORMATS for flag in each.flags):
         if flag not in kind.flags and values[flag].value != values[flag].default:
-            users = ", ".join(each.name for each in _FORMATS if flag in each.flags)
+            users = ", ".join(each.name for each in FORMATS if flag in each.flags)
             raise flags.Error(
                 f"flags such as --{flag} are for {users}, but {paths[0]} is read as {kind.name}. "
                 "Leave out the flag."
             )
     options: dict[str, Any] = {flag: values[flag].value for flag in kind.flags}
-    return kind.survey(Request(patterns, paths, describing, copying, **options))
+    return kind.survey(Request(patterns, paths, **options))
 
 
 def format_by_name(path: str) -> Format | None:
     """The format other than HDF5 that a file's name suggests."""
-    named = (kind for suffixes, kind in _SUFFIXES.items() if path.lower().endswith(suffixes))
-    return CSV if is_delimited(path) else next(named, None)
+    return next((kind for kind in FORMATS if path.lower().endswith(kind.suffixes)), None)
 
 
 def is_zarr_folder(path: str) -> bool:
@@ -113,8 +82,8 @@ def _of_file(path: str) -> Format | None:
     if named is IMAGES:  # There may be millions, so they are not opened.
         return named
     with open(File(path).path, "rb") as stream:
-        start = stream.read(8)
-    return next((kind for magic, kind in _STARTS.items() if start.startswith(magic)), named)
+        start = stream.read(64)
+    return next((kind for kind in FORMATS if start.startswith(kind.starts)), named)
 
 
 def _of_folder(folder: str) -> Format:

@@ -8,62 +8,61 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any
 
-import h5py
-
 from jax_sgmc_data.cli import text
-from jax_sgmc_data.cli.formats.arrays import placement
-from jax_sgmc_data.cli.formats.hdf5_storage import describe_table, storage_of
-from jax_sgmc_data.cli.survey import Request, Survey, call
+from jax_sgmc_data.cli.formats.like_groups import Proposal, propose_join
+from jax_sgmc_data.cli.survey import Attributes, Request, Survey, call
+from jax_sgmc_data.sources.catalog.conventions import absolute
+from jax_sgmc_data.sources.catalog.entries import Entry
+from jax_sgmc_data.sources.catalog.selection import largest_table
 from jax_sgmc_data.sources.choice import did_you_mean
-from jax_sgmc_data.sources.hdf5.catalog import Catalog, Entry, absolute
+from jax_sgmc_data.sources.hdf5.catalog import Hdf5Catalog
 from jax_sgmc_data.sources.hdf5.groups import link_names, open_object
-from jax_sgmc_data.sources.hdf5.handles import OwnFile
-from jax_sgmc_data.sources.hdf5.like_groups import Proposal, propose_join
-from jax_sgmc_data.sources.hdf5.table import hdf5_table
+from jax_sgmc_data.sources.hdf5.handles import origins_of
+from jax_sgmc_data.sources.hdf5.table import catalogs
+
+# Of a file's joined groups, the attributes of this many are compared.
+_MOST_GROUPS = 200
 
 
 def survey_groups(request: Request) -> Survey | None:
     """None if there are no like groups, or if the fields or most values lie beside them."""
-    first, base = request.paths[0], absolute("/", request.group)
-    with OwnFile(first).root() as root:
-        catalog = Catalog(first, root, request.group, 0)
-        if request.fields and all(catalog.entries(name) for name in request.fields):
+    found = Survey(request, _attributes)
+    proposal: Any = None
+    for catalog in _catalogs(request):
+        if proposal:
+            if other := propose_join(catalog):
+                proposal = _for_both(proposal, other, catalog.name)
+            continue
+        if request.fields and all(map(catalog.find, request.fields)):
             return None
-        proposal = propose_join(first, root, request.group)
+        proposal = propose_join(catalog)
         if proposal is None or (proposal.in_doubt and not (request.join or request.fields)):
             return None
-        entries = Catalog(first, root, proposal.groups[0], 0, per_group=["."]).entries()
-        beside = _beside(catalog, root, proposal.groups)
-        table_beside = catalog.largest_table(x for name, x in beside if not name.startswith("/"))
-        inside = _count_values(entries[name] for name in proposal.fields) * len(proposal.groups)
-        if not request.fields and _count_values(table_beside) > inside:
+        first = Hdf5Catalog(catalog.origin, catalog.file, proposal.groups[0], per_group=["."])
+        entries = {name: first.entries()[name] for name in proposal.fields}
+        beside = [x for x in _beside(catalog, proposal.groups) if not x.name.startswith("/")]
+        inside = sum(math.prod(x.storage.shape) for x in entries.values()) * len(proposal.groups)
+        if not request.fields and sum(x.size for x in largest_table(beside)) > inside:
             return None
-        storage = {name: storage_of(entries[name]) for name in proposal.fields}
-    for path in request.paths[1:]:
-        with OwnFile(path).root() as root:
-            if other := propose_join(path, root, request.group):
-                proposal = _for_both(proposal, other, path)
-    proposal = _only(proposal, request.fields, first) if request.fields else proposal
+        found.meanings = {name: first.meaning(x) for name, x in entries.items() if not x.problem}
+    proposal = _only(proposal, request.fields, request.paths[0]) if request.fields else proposal
 
+    found.left_out |= proposal.left_out
+    found.describe({name: entries[name] for name in proposal.fields}, "")
     options = {"join": proposal.join, "per_group": proposal.per_group, "pad_to": proposal.pad_to}
-    table = hdf5_table(request.paths, proposal.fields, request.group, 0, True, **options)
-    found = Survey(request.paths, [], dict(proposal.left_out), table)
-    names = [*proposal.fields, *(name for name in table.spec if name not in proposal.fields)]
-    storage = {name: storage[name] for name in proposal.fields}
-    describe_table(found, storage, {name: f"/{name}" for name in names})
-    found.joined = _groups_by_file(request.paths, base, table.categories["group"])
-    for path, groups in found.joined.items():
-        with OwnFile(path).root() as root:
-            _add_the_rest(found, Catalog(path, root, request.group, 0), root, groups)
-    arguments = [repr(proposal.fields)] * bool(found.left_out)
-    arguments += placement(request) + [f"{name}={x!r}" for name, x in options.items() if x]
-    found.source = call("jsd.from_hdf5", request.argument, *arguments)
-    found.notes += _notes(proposal, len(table.categories["group"]), len(table), names)
+    keywords = request.placement + [f"{name}={x!r}" for name, x in options.items() if x]
+    found.load(call("jsd.from_hdf5", request.argument, repr(proposal.fields), *keywords))
+    for catalog, groups in _joined(found):
+        _add_the_rest(found, catalog, groups, proposal.fields)
+    names = [field.name for field in found.fields]
+    found.notes += _notes(
+        proposal, len(found.program["data"].categories["group"]), found.rows, names
+    )
     return found
 
 
-def _count_values(entries: Any) -> int:
-    return sum(math.prod(entry.shape) for entry in entries)
+def _catalogs(request: Request) -> Iterator[Hdf5Catalog]:
+    return catalogs(origins_of(request.paths), request.group)
 
 
 def _for_both(first: Proposal, other: Proposal, path: str) -> Proposal:
@@ -117,41 +116,60 @@ def _without(proposal: Proposal, left_out: dict[str, str]) -> Proposal:
     )
 
 
-def _groups_by_file(paths: list[str], base: str, labels: Any) -> dict[str, list[str]]:
-    """The groups that were joined. With several files, a label is `file:group`."""
-    groups = collections.defaultdict(list)
-    prefixes = [f"{path}:" for path in paths] if paths[1:] else [""]
-    number = 0
-    for label in labels:
-        while not label.startswith(prefixes[number]):
-            number += 1
-        groups[paths[number]].append(absolute(base, label.removeprefix(prefixes[number])))
-    return groups
+def _joined(found: Survey) -> Iterator[tuple[Hdf5Catalog, list[str]]]:
+    """Each file, and its groups that were joined. With several files, a label is `file:group`."""
+    labels = collections.deque(found.program["data"].categories["group"])
+    for catalog in _catalogs(found.request):
+        prefix, groups = f"{catalog.name}:" if found.files[1:] else "", []
+        while labels and labels[0].startswith(prefix):
+            groups.append(absolute(catalog.base, labels.popleft().removeprefix(prefix)))
+        if groups:
+            yield catalog, groups
 
 
-def _beside(catalog: Catalog, root: h5py.Group, groups: list[str]) -> Iterator[tuple[str, Entry]]:
+def _beside(catalog: Hdf5Catalog, groups: list[str]) -> Iterator[Entry]:
     """All entries outside `groups`, without a walk through those."""
     above = {str(parent) for path in groups for parent in pathlib.PurePosixPath(path).parents}
     passed = above.union(groups)
     for parent in sorted(above):
-        for name in link_names(root[parent].id):
+        for name in link_names(catalog.node(parent).id):
             if (path := absolute(parent, name)) not in passed:
-                yield from catalog.entries(path).items()
+                yield from catalog.under(path)
 
 
-def _add_the_rest(found: Survey, catalog: Catalog, root: h5py.Group, groups: list[str]) -> None:
+def _add_the_rest(found: Survey, catalog: Hdf5Catalog, groups: list[str], used: list[str]) -> None:
     """Accounts for what lies beside the groups, or only in later ones."""
-    for _, entry in _beside(catalog, root, groups):
-        found.left_out.setdefault(entry.full_path, "is outside the joined groups")
-    known = {field.name for field in found.fields if field.read_by != "computed"}
+    for entry in _beside(catalog, groups):
+        found.left_out.setdefault(
+            absolute(catalog.base, entry.name), "is outside the joined groups"
+        )
     seen: set[str] = set()
     for path in groups:
-        links = link_names(open_object(root.id, path), nested=True)
+        links = link_names(open_object(catalog.file.id, path), nested=True)
         if not seen.issuperset(links):
             seen.update(links)
-            for entry in catalog.entries(path).values():
-                if (name := entry.full_path.removeprefix(f"{path}/")) not in known:
+            for entry in catalog.under(path):
+                if (
+                    name := absolute(catalog.base, entry.name).removeprefix(f"{path}/")
+                ) not in used:
                     found.left_out.setdefault(name, f"is in {path}, but not in every group")
+
+
+def _attributes(found: Survey) -> Iterator[Attributes]:
+    """Those of the joined groups themselves have no place in a copy, and go into `left_out`."""
+    paths = [pathlib.PurePosixPath(field.path) for field in found.fields]
+    steps = dict.fromkeys(str(x) for path in paths for x in (*reversed(path.parents[:-1]), path))
+    for catalog, groups in _joined(found):
+        for parent in reversed(pathlib.PurePosixPath(groups[0]).parents):
+            yield Attributes(catalog.name, "/", catalog.attrs(str(parent)))
+        for group in groups[:_MOST_GROUPS]:
+            for name in catalog.attrs(group):
+                found.left_out.setdefault(f"*@{name}", "is an attribute of the joined groups")
+            for step in steps:
+                yield Attributes(f"{catalog.name}:{group}", step, catalog.attrs(group + step))
+        if groups[_MOST_GROUPS:]:
+            reason = f"are the attributes, if any, after a file's first {_MOST_GROUPS} groups"
+            found.left_out["*@*"] = reason
 
 
 def _notes(proposal: Proposal, groups: int, rows: int, names: list[str]) -> list[str]:

@@ -2,11 +2,14 @@
 
 import collections
 import contextlib
+import dataclasses
 import os
 
 from jax_sgmc_data.base.extras import import_extra
-from jax_sgmc_data.cli.survey import Field, Request, Survey, call
-from jax_sgmc_data.sources.images import EXTENSIONS, Images, Listing, list_images
+from jax_sgmc_data.cli.formats.format import Format
+from jax_sgmc_data.cli.survey import Request, Survey, call
+from jax_sgmc_data.sources.catalog.entries import Storage
+from jax_sgmc_data.sources.images import EXTENSIONS, Listing, list_images
 
 # The sizes of this many images are looked at.
 _SAMPLE = 64
@@ -15,37 +18,44 @@ _LARGEST_KEPT, _USUAL = 512, 224
 _ORIENTATION_TAG, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 
 
-def survey_images(request: Request) -> Survey:
-    """A folder, a glob, or the images among the paths."""
-    given: str | list[str] = request.patterns[0]
-    strays = []
-    if request.patterns[1:]:
-        is_kept = {x: x.lower().endswith(EXTENSIONS) or os.path.isdir(x) for x in request.paths}
-        given = [path for path in request.paths if is_kept[path]]
-        strays = [path for path in request.paths if not is_kept[path]]
-    listing = list_images(given)
-    sample = listing.paths[:: -(-len(listing.paths) // _SAMPLE)]
-    sizes = _sizes(sample)
-    height, width = request.size or _suitable_size(sizes)
-    table = Images(given, (height, width), request.mode)
-    found = Survey(request.paths, [], _left_out(listing, strays), table, depends_on=listing.paths)
-    kinds = {os.path.splitext(path)[1][1:].lower() for path in listing.paths}
-    image = Field("image", "/image", table.spec["image"], "Pillow", None, tuple(sorted(kinds)))
-    found.fields.append(image)
-    if "label" in table.spec:
-        found.fields.append(Field("label", "/label", table.spec["label"], "memory"))
-    size = repr(height if height == width else (height, width))
-    mode = [f"mode={request.mode!r}"] * (request.mode != "RGB")
-    found.source = call("jsd.from_images", repr(given), size, *mode)
-    found.notes.append(
-        f"Each image is set upright, scaled and cropped to {height} x {width} pixels, in the mode "
-        f"{request.mode}; --size and --mode change that.{_size_note(sizes, len(sample))}"
-    )
-    found.loading_notes.append(
-        "An image is decoded each time that it is read. To decode each only once, run convert or "
-        "use data.cache()."
-    )
-    return found
+class ImageFiles(Format):
+    """Images have no catalogue, since there is nothing to choose among."""
+
+    name, suffixes, flags = "images", EXTENSIONS, ("size", "mode")
+
+    def survey(self, request: Request) -> Survey:
+        """A folder, a glob, or the images among the paths."""
+        given: str | list[str] = request.patterns[0]
+        strays = []
+        if request.patterns[1:]:
+            is_kept = {x: x.lower().endswith(EXTENSIONS) or os.path.isdir(x) for x in request.paths}
+            given = [path for path in request.paths if is_kept[path]]
+            strays = [path for path in request.paths if not is_kept[path]]
+        listing = list_images(given)
+        sample = listing.paths[:: -(-len(listing.paths) // _SAMPLE)]
+        sizes = _sizes(sample)
+        height, width = request.size or _suitable_size(sizes)
+        found = Survey(
+            request, self.attributes, left_out=_left_out(listing, strays), depends_on=listing.paths
+        )
+        size = repr(height if height == width else (height, width))
+        mode = [f"mode={request.mode!r}"] * (request.mode != "RGB")
+        found.load(call("jsd.from_images", repr(given), size, *mode))
+        kinds = tuple(sorted({os.path.splitext(path)[1][1:].lower() for path in listing.paths}))
+        image, *label = found.fields
+        found.fields = [
+            dataclasses.replace(image, read_by="Pillow", storage=Storage(codecs=kinds)),
+            *(dataclasses.replace(field, read_by="memory") for field in label),
+        ]
+        found.notes.append(
+            f"Each image is set upright, scaled and cropped to {height} x {width} pixels, in the "
+            f"mode {request.mode}; --size and --mode change that.{_size_note(sizes, len(sample))}"
+        )
+        found.loading_notes.append(
+            "An image is decoded each time that it is read. To decode each only once, run convert "
+            "or use data.cache()."
+        )
+        return found
 
 
 def _sizes(paths: list[str]) -> list[tuple[int, int]]:

@@ -1,6 +1,5 @@
 """The parts of a virtual dataset that no source covers, which HDF5 reads as the fill value."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import h5py
@@ -8,8 +7,6 @@ import numpy as np
 from h5py import h5s
 
 from jax_sgmc_data.sources.hdf5.geometry import is_pattern, virtual_sources
-
-_MOST_LISTED = 5
 
 
 class _Slab(NamedTuple):
@@ -21,15 +18,30 @@ class _Slab(NamedTuple):
     block: tuple[int, ...]
 
 
-def warnings_of_gaps(
-    label: str, dataset: h5py.Dataset, axis: int, used: list[Any] | None = None
-) -> Iterator[str]:
-    """Names the rows with gaps, here and in sources that are virtual too.
+def rows_with_gaps(
+    label: str, dataset: h5py.Dataset, axis: int | None
+) -> tuple[tuple[int, int], ...]:
+    """The first and the last of each run of rows that have gaps. With no `axis`, all is one row."""
+    if (gaps := _gaps(label, dataset)) is None:
+        return ()
+    if axis is None:
+        return ((0, 0),)
+    runs: list[list[int]] = []
+    for first, last in np.unique(gaps.get_select_hyper_blocklist()[:, :, axis], axis=0).tolist():
+        if runs and first <= runs[-1][1] + 1:
+            runs[-1][1] = max(runs[-1][1], last)
+        else:
+            runs.append([first, last])
+    return tuple((first, last) for first, last in runs)
 
-    For such a source, `used` are the selections that are taken from it.
+
+def _gaps(label: str, dataset: h5py.Dataset, used: list[Any] | None = None) -> Any:
+    """The selection that is uncovered, of the `used` ones or of all. None if there is none.
+
+    What is mapped from a source with gaps counts as uncovered. NaN marks a gap by itself.
     """
     if not dataset.is_virtual or not dataset.size or not dataset.ndim:
-        return
+        return None
     gaps = h5s.create_simple(dataset.shape)
     gaps.select_none()
     for selection in used or [dataset.id.get_space()]:
@@ -41,20 +53,18 @@ def warnings_of_gaps(
         if is_pattern(mapping)
         for slab in _slabs(mapping.vspace, dataset.shape)
     ]
-    for name, _, source, mappings in virtual_sources(label, dataset):
+    faulty: list[_Slab] = []
+    for _, _, source, mappings in virtual_sources(label, dataset):
         for mapping in mappings:
-            covered += _slabs(mapping.vspace, dataset.shape, _available(mapping.src_space, source))
-        selections = [mapping.src_space for mapping in mappings]
-        yield from warnings_of_gaps(f"{label}: its source {name}", source, 0, selections)
-    for slab in covered:
+            slabs = _slabs(mapping.vspace, dataset.shape, _available(mapping.src_space, source))
+            (covered if _gaps(label, source, [mapping.src_space]) is None else faulty).extend(slabs)
+    if dataset.dtype.kind in "fc" and np.isnan(dataset.fillvalue):
+        gaps.select_none()
+    for slab in covered if gaps.get_select_npoints() else ():
         gaps.select_hyperslab(*slab, op=h5s.SELECT_NOTB)
-    fill = dataset.fillvalue
-    marks_itself = dataset.dtype.kind in "fc" and np.isnan(fill)
-    if gaps.get_select_npoints() and not marks_itself:
-        yield (
-            f"{label} is virtual, and no source covers all of its rows {_rows(gaps, axis)}. The "
-            f"gaps read as {fill}. Map sources there, or leave those rows out with select()."
-        )
+    for slab in faulty:
+        gaps.select_hyperslab(*slab, op=h5s.SELECT_OR)
+    return gaps if gaps.get_select_npoints() else None
 
 
 def _unlimited_axis(selection: Any) -> int | None:
@@ -98,16 +108,3 @@ def _slabs(selection: Any, shape: tuple[int, ...], most: int | None = None) -> l
     whole, rest = divmod(entries if most is None else min(entries, most), size)
     slabs = [along(start[axis], whole, size), along(start[axis] + whole * step, 1, rest)]
     return [slab for slab in slabs if slab.repeats[axis] and slab.block[axis]]
-
-
-def _rows(gaps: Any, axis: int) -> str:
-    """The rows that a selection touches, as in `3 to 5, 9`."""
-    runs: list[list[int]] = []
-    for first, last in np.unique(gaps.get_select_hyper_blocklist()[:, :, axis], axis=0).tolist():
-        if runs and first <= runs[-1][1] + 1:
-            runs[-1][1] = max(runs[-1][1], last)
-        else:
-            runs.append([first, last])
-    listed = ", ".join(f"{a} to {b}" if b > a else f"{a}" for a, b in runs[:_MOST_LISTED])
-    more = sum(b - a + 1 for a, b in runs[_MOST_LISTED:])
-    return f"{listed} and {more} more" if more else listed

@@ -54,10 +54,8 @@ class Geometry:
 
 def is_plain(dataset: h5py.Dataset) -> bool:
     """Whether the bytes in the file are exactly those of the NumPy type."""
-    return (
-        dataset.file.driver == "sec2"
-        and not dataset.dtype.hasobject
-        and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
+    return not dataset.dtype.hasobject and dataset.id.get_type() == h5py.h5t.py_create(
+        dataset.dtype, logical=True
     )
 
 
@@ -67,6 +65,15 @@ def contiguous_offset(dataset: h5py.Dataset) -> int | None:
     if contiguous and not dataset.external and dataset.id.get_storage_size() == dataset.nbytes > 0:
         return dataset.id.get_offset()
     return None
+
+
+def piece_table(geometry: Geometry, offset: int) -> np.ndarray:
+    """`chunk_table` for a contiguous dataset that is cut along axis 0. HDF5 reads a short end."""
+    table = np.zeros(geometry.chunk_counts, CHUNK_RECORD)
+    whole = table.reshape(-1)[: geometry.shape[0] // geometry.chunks[0]]
+    whole["offset"] = offset + np.arange(len(whole)) * geometry.chunk_bytes
+    whole["size"] = geometry.chunk_bytes
+    return table
 
 
 def chunk_table(dataset: h5py.Dataset, geometry: Geometry, file: File) -> np.ndarray | None:
@@ -116,6 +123,8 @@ def _agrees_with_h5py(dataset: h5py.Dataset, table: np.ndarray, file: File) -> b
 def backing_files(label: str, dataset: h5py.Dataset, depth: int = 0) -> Iterator[File]:
     """The other files that hold the dataset's values. HDF5 reads a missing one as zeros."""
     filters.require(label, filters.filters_of(dataset))
+    if dataset.external and dataset.file.driver == "fileobj":
+        raise OSError(f"{label} lies in external files, which HDF5 cannot reach. Pass its path.")
     if dataset.external:
         prefix = dataset.id.get_access_plist().get_efile_prefix().decode()
         needed = dataset.nbytes
@@ -162,7 +171,7 @@ def virtual_sources(
         places = [os.path.join(start, tail) for start in (*filter(None, prefixes), folder, "")]
         places = [dataset.file.filename] if name == "." else [name] * os.path.isabs(name) + places
         file = _find(label, "virtual source", name, places)
-        with open_file(file.path, f"{label}: its virtual source {name}") as source:
+        with open_file(file, f"{label}: its virtual source {name}") as source:
             if not isinstance(source.get(path), h5py.Dataset):
                 raise OSError(f"{label}: its virtual source {name} has no dataset {path!r}.")
             yield f"{name}:{path}", None if name == "." else file, source[path], uses

@@ -11,7 +11,6 @@ import dataclasses
 import fnmatch
 import math
 import os
-import posixpath
 import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,24 +23,32 @@ from h5py import h5a, h5d, h5g, h5o
 from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.arguments import whole_number
 from jax_sgmc_data.base.fields import PyTree
-from jax_sgmc_data.sources.choice import Matrix
+from jax_sgmc_data.base.masks import with_masks
+from jax_sgmc_data.sources.catalog import conventions, meaning
+from jax_sgmc_data.sources.catalog.agreement import Agreement
+from jax_sgmc_data.sources.catalog.conventions import absolute
+from jax_sgmc_data.sources.catalog.entries import Entry, Missing
+from jax_sgmc_data.sources.catalog.selection import select, why_unnamed_is_out
 from jax_sgmc_data.sources.columns import Column, Columns
-from jax_sgmc_data.sources.concatenated import LocalLabels
 from jax_sgmc_data.sources.files import natural_order
-from jax_sgmc_data.sources.hdf5 import conventions, meaning
-from jax_sgmc_data.sources.hdf5.agreement import Agreement
-from jax_sgmc_data.sources.hdf5.catalog import Catalog, Entry, absolute
-from jax_sgmc_data.sources.hdf5.fields import cautions, fields_of, members_of
+from jax_sgmc_data.sources.hdf5.catalog import Hdf5Catalog
+from jax_sgmc_data.sources.hdf5.fields import Field, members_of
 from jax_sgmc_data.sources.hdf5.geometry import is_plain
 from jax_sgmc_data.sources.hdf5.handles import Origin
 from jax_sgmc_data.sources.hdf5.joined import GroupNumbers, JoinedDataset, JoinedField
-from jax_sgmc_data.sources.hdf5.scattered import ContiguousDatasets, Extents, SmallDatasets
+from jax_sgmc_data.sources.hdf5.scattered import ContiguousDatasets, Extents, Model, SmallDatasets
+from jax_sgmc_data.sources.legends import LocalLabels
 
 # From this size on, a dataset that has to be decoded repays a reader of its own.
 _LARGE_BYTES = 2**19
-# How much of each kind is read to look for missing entries.
-_SCANNED_BYTES = 2**16
-_MOST_WARNINGS = 5
+
+
+class Joining(NamedTuple):
+    """The arguments of `from_hdf5` that say how groups are joined."""
+
+    join: Any
+    per_group: Any
+    pad_to: Any
 
 
 def joined_table(
@@ -50,11 +57,11 @@ def joined_table(
     group: str,
     axis: int,
     memory_map: bool,
-    join: Any,
-    per_group: Any,
-    pad_to: Any,
-) -> tuple[Columns, list[str]]:
-    """The table of `from_hdf5` with `join`, and what to warn of."""
+    raw: bool,
+    joining: Joining,
+) -> Columns:
+    """The table of `from_hdf5` with `join`."""
+    join, per_group, pad_to = joining
     patterns = _names("join", join)
     if not patterns:
         raise ValueError("join is empty. It needs at least one group.")
@@ -62,13 +69,12 @@ def joined_table(
         pad_to = {name: whole_number(f"pad_to[{name!r}]", n) for name, n in pad_to.items()}
     elif pad_to is not None:
         pad_to = whole_number("pad_to", pad_to)
-    joiner = _Joiner(fields, axis, memory_map, _names("per_group", per_group))
+    joiner = _Joiner(fields, axis, memory_map, raw, _names("per_group", per_group))
     labels, names = [], []
     with progress_bar() as bar:
         for origin in origins:
             with origin.root() as root:
-                Catalog(origin.name, root, group, axis)  # Raises if there is no such group.
-                base = absolute(root.name, group.lstrip("/"))
+                base = Hdf5Catalog(origin, root, group).base
                 paths = [x for each in patterns for x in _matches(origin, root.file, base, each)]
                 _check_once_each(origin, paths)
                 bar.total += len(paths)
@@ -82,7 +88,7 @@ def joined_table(
     tree = joiner.columns(pad_to, local)
     table = Columns(tree, fingerprints.joined(names, np.array(joiner.lengths)))
     table.close()
-    return table, joiner.doubts()
+    return table
 
 
 def progress_bar(total: int = 0) -> Any:
@@ -103,6 +109,8 @@ def open_object(parent: h5g.GroupID, name: str) -> Any:
     """h5py's low-level handle of a group or dataset, or None if there is none."""
     try:
         return h5o.open(parent, name.encode())
+    except ConnectionError:
+        raise
     except (KeyError, OSError, RuntimeError):
         return None
 
@@ -186,14 +194,15 @@ class _Looker:
 
     def __init__(self, origin: Origin, file: h5py.File, axis: int) -> None:
         self._axis, self._file_number = axis, file.id.fileno
-        self._is_at_rest = bool(origin.file and not origin.file.may_grow and hasattr(os, "pread"))
+        stored = origin.file
+        self._is_at_rest = (
+            stored and stored.is_local and not stored.may_grow and hasattr(os, "pread")
+        )
         self._types: dict[bytes, tuple[int, bool]] = {}
 
-    def look(self, found: Any, whole: bool) -> _Look | None:
-        """None if it is no field. With `whole`, all of it is one row."""
-        if isinstance(found, h5g.GroupID):
-            sparse = conventions.sparse_layout(h5py.Group(found))
-            return _Look(sparse.shape[sparse.axis]) if sparse else None
+    def look(self, found: Any, wanted: "_Wanted") -> _Look | None:
+        """None if it is no dataset with rows."""
+        whole = wanted.whole
         shape = found.shape if isinstance(found, h5d.DatasetID) else None
         if shape is None or not (whole or -len(shape) <= self._axis < len(shape)):
             return None
@@ -201,7 +210,8 @@ class _Looker:
         shape = (1, *shape) if whole else shape
         length, row_shape = shape[axis], shape[:axis] + shape[axis + 1 :]
         marks = self._marks(found)
-        if marks is None or found.fileno != self._file_number:  # The latter is an external link.
+        is_linked = found.fileno != self._file_number
+        if marks is None or is_linked or wanted.is_text:
             return _Look(length)
         stored = found.get_type()
         code = stored.encode()
@@ -247,7 +257,7 @@ class _Wanted:
     Attributes:
         name: Its path from a group.
         fields: The name of each field, which is longer for a compound's members.
-        columns: For each kind, a column for each field.
+        is_text: Whether any of them comes as codes.
         kinds: For each kind, its groups' numbers and lengths.
     """
 
@@ -255,9 +265,8 @@ class _Wanted:
         self.name, self.whole = name, whole
         self.fields: list[str] = []
         self.agreements: list[Agreement] = []
-        self.columns: list[list[Any]] = []
+        self.is_text = False
         self.kinds: list[tuple[list[int], list[int]]] = []
-        self.doubts: list[str] = []
 
 
 class _Joiner:
@@ -267,9 +276,11 @@ class _Joiner:
         lengths: Each group's number of rows.
     """
 
-    def __init__(self, fields: Any, axis: int, memory_map: bool, per_group: list[str]) -> None:
+    def __init__(
+        self, fields: Any, axis: int, memory_map: bool, raw: bool, per_group: list[str]
+    ) -> None:
         self.lengths: list[int] = []
-        self._fields, self._axis = fields, axis
+        self._fields, self._axis, self._raw = fields, axis, raw
         self._memory_map, self._per_group = memory_map, per_group
         self._wanted: dict[str, _Wanted] = {}
         self._places: list[tuple[_Wanted, int]] = []
@@ -288,7 +299,8 @@ class _Joiner:
             elif self._fields is None and not self._links.issuperset(link_names(group, True)):
                 self._check_has_no_more(origin, file, path)
             looks: dict[_Wanted, Any] = {
-                each: looker.look(open_object(group, each.name), each.whole)
+                each: looker.look(open_object(group, each.name), each)
+                or self._look_closely(origin, file, path, each)
                 for each in self._wanted.values()
             }
             lengths = {look.length for each, look in looks.items() if look and not each.whole}
@@ -320,40 +332,30 @@ class _Joiner:
                 raise ValueError(f"pad_to names {name!r}, but the datasets in use are {known}.")
         storages = {}
         for each in self._wanted.values():
-            for agreement in each.agreements:
-                agreement.settle()
-            parts = [columns[0].storage for columns in each.columns]
+            parts = list(zip(*(agreement.settled() for agreement in each.agreements), strict=True))
             storages[each] = JoinedDataset(extents, parts, each.kinds, each.whole)
         leaves = [
-            JoinedField(each.fields[i], storages[each], [x[i] for x in each.columns], pad_to)
+            JoinedField(
+                each.fields[i], storages[each], [x[i] for x in storages[each].parts], pad_to
+            )
             for each, i in self._places
         ]
-        tree = _with_masks(jax.tree.unflatten(self._structure, leaves))
+        tree = with_masks(jax.tree.unflatten(self._structure, leaves), lambda x: x.mask, "pad_to")
         if isinstance(tree, dict):
             _add(tree, "group", GroupNumbers(extents, labels), "the number of each row's group")
         return tree
 
-    def doubts(self) -> list[str]:
-        """What to warn of, without saying the same of every group."""
-        found = []
-        for each in self._wanted.values():
-            found += each.doubts[:_MOST_WARNINGS]
-            if len(each.doubts) > _MOST_WARNINGS:
-                found[-1] += f" There is more of the kind in {each.name!r} of later groups."
-            found += [doubt for agreement in each.agreements for doubt in agreement.warnings]
-        return found
-
-    def _catalog(self, origin: Origin, file: h5py.File, path: str) -> Catalog:
-        return Catalog(origin.name, file, path, self._axis, self._per_group)
+    def _catalog(self, origin: Origin, file: h5py.File, path: str) -> Hdf5Catalog:
+        return Hdf5Catalog(origin, file, path, self._axis, self._memory_map, self._per_group)
 
     def _choose_fields(self, origin: Origin, file: h5py.File, path: str) -> None:
         """The first group decides what the names in `fields` stand for."""
         catalog = self._catalog(origin, file, path)
-        tree = catalog.select(self._fields)
-        chosen = {entry.full_path for entry in jax.tree.leaves(tree)}
+        tree = select(catalog, self._fields)
+        chosen = {entry.name for entry in jax.tree.leaves(tree)}
         for name in self._per_group:
-            if chosen.isdisjoint(entry.full_path for entry in catalog.entries(name).values()):
-                found = catalog.select(name)
+            if chosen.isdisjoint(entry.name for entry in jax.tree.leaves(catalog.find(name))):
+                found = select(catalog, name)
                 if not isinstance(tree, dict):
                     raise ValueError(
                         f"per_group names {name!r}, but fields does not. Add it there."
@@ -361,20 +363,28 @@ class _Joiner:
                 _add(tree, name, found, "a dataset of per_group")
         entries, self._structure = jax.tree.flatten(tree)
         for entry in entries:
-            name = catalog.name(dataclasses.replace(entry, members=()))
-            each = self._wanted.setdefault(name, _Wanted(name, entry.axis is None))
+            name = catalog.called(entry.place.path)["name"]
+            each = self._wanted.setdefault(name, _Wanted(name, entry.length is None))
             self._places.append((each, len(each.fields)))
-            own = catalog.name(entry)
-            each.fields.append(posixpath.dirname(own) if entry.categorical else own)
-            each.agreements.append(Agreement())
+            each.fields.append(entry.name)
+            each.is_text |= entry.is_text
+            each.agreements.append(Agreement(self._raw))
         self._first = f"{origin.name}:{path}"
         self._links = set(link_names(file[path].id, nested=True))
+
+    def _look_closely(
+        self, origin: Origin, file: h5py.File, path: str, wanted: _Wanted
+    ) -> _Look | None:
+        """For a field that is a group, such as a sparse matrix."""
+        entry = self._catalog(origin, file, path).find(wanted.fields[0])
+        is_field = isinstance(entry, Entry) and not entry.problem
+        return _Look(1 if entry.length is None else entry.length) if is_field else None
 
     def _check_has_no_more(self, origin: Origin, file: h5py.File, path: str) -> None:
         """Without `fields`, a dataset that the first group lacks would go unnoticed."""
         known = {name for each in self._wanted.values() for name in each.fields}
-        for name in self._catalog(origin, file, path).entries():
-            if name not in known:
+        for name, entry in self._catalog(origin, file, path).entries().items():
+            if name not in known and not why_unnamed_is_out(entry):
                 raise ValueError(
                     f"{self._first} has no dataset {name!r}, which {origin.name}:{path} has. Name "
                     "those that every group has with fields=, or leave groups out of join."
@@ -383,52 +393,39 @@ class _Joiner:
     def _refuse(self, origin: Origin, file: h5py.File, path: str) -> None:
         """Lets the catalogue say what is wrong with a group."""
         names = [name for each in self._wanted.values() for name in each.fields]
-        self._catalog(origin, file, path).select(names)
+        select(self._catalog(origin, file, path), names, warns=False)
         raise ValueError(
             f"{origin.name}:{path} has a group where {self._first} has a dataset, among {names}. "
             "Leave it out of join, or that field out of fields."
         )
 
     def _add_kind(self, origin: Origin, file: h5py.File, wanted: _Wanted, kind: _Kind) -> None:
-        chosen = self._catalog(origin, file, kind.paths[0]).select(tuple(wanted.fields))
+        catalog = self._catalog(origin, file, kind.paths[0])
+        chosen = select(catalog, tuple(wanted.fields), warns=False)
         if not all(isinstance(entry, Entry) for entry in chosen):
             self._refuse(origin, file, kind.paths[0])
-        model: Entry = chosen[0]
-        storage: Any = None
-        if kind.offsets[0] is not None:
-            storage = ContiguousDatasets(
-                origin, model, kind.lengths, kind.offsets, self._memory_map
-            )
-        elif wanted.whole or not kind.alone:
-            paths = [absolute(path, wanted.name) for path in kind.paths]
-            storage = SmallDatasets(origin, model, kind.lengths, paths, members_of(chosen))
-        columns = fields_of(origin, chosen, self._memory_map, storage)
-        wanted.doubts += cautions(f"{origin.name}:{model.path}", model, columns, _SCANNED_BYTES)
+        place = chosen[0].place
+        columns: list[Column]
+        if any(entry.is_text for entry in chosen) or (kind.alone and not wanted.whole):
+            columns = catalog.columns(chosen)
+        else:
+            model = Model(f"{origin.name}:{place.path}", catalog.node(place.path), place.axis)
+            storage: Any
+            if kind.offsets[0] is None:
+                paths = [absolute(path, wanted.name) for path in kind.paths]
+                members = members_of(model.dataset, chosen)
+                storage = SmallDatasets(origin, model, kind.lengths, paths, members)
+            else:
+                storage = ContiguousDatasets(
+                    origin, model, kind.lengths, kind.offsets, self._memory_map
+                )
+            columns = [Field(entry, storage) for entry in chosen]
         for agreement, column, entry in zip(wanted.agreements, columns, chosen, strict=True):
-            agreement.add(column, entry)
-        wanted.columns.append(columns)
+            meant = catalog.meaning(entry)
+            if kind.paths[1:] and meant.missing != Missing():  # An error may name one of its rows.
+                column.name += f", with the {len(kind.paths) - 1} like it in later groups,"
+            agreement.add(column, entry, meant)
         wanted.kinds.append((kind.numbers, kind.lengths))
-
-
-def _with_masks(tree: PyTree) -> PyTree:
-    """Sets each padded field's mask beside it."""
-
-    def visit(node: Any) -> Any:
-        if not isinstance(node, dict):
-            for column in jax.tree.leaves(node):
-                if column.mask:
-                    raise ValueError(
-                        f"{column.name} is padded, and its mask needs a name. Make it an entry of "
-                        "a dict, as with fields=['a', 'b']."
-                    )
-            return node
-        result = {k: x if isinstance(x, Column) else _with_masks(x) for k, x in node.items()}
-        for key, column in node.items():
-            if isinstance(column, JoinedField) and column.mask:
-                _add(result, f"{key}_mask", column.mask, f"the mask of {key!r}")
-        return result
-
-    return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, dict | Matrix))
 
 
 def _add(fields: dict[Any, Any], name: str, value: Any, role: str) -> None:

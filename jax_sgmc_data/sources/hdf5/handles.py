@@ -1,30 +1,27 @@
 """Opens HDF5 files, by path or through a group that the caller holds."""
 
 import contextlib
+import io
 import os
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import h5py
 
-from jax_sgmc_data.sources.files import OTHER_READERS, File, expand_paths
+from jax_sgmc_data.base.foreign import is_of
+from jax_sgmc_data.sources.files import OTHER_READERS, File
+from jax_sgmc_data.sources.places import Place, RemotePlace, each_match, places
+from jax_sgmc_data.sources.remote import RemoteFile
 
 # Where a superblock of version 3 keeps its status, and the bit for a SWMR writer.
 _STATUS_OFFSET, _SWMR_WRITER = 11, 0b100
 
 
-def expand(paths: Any) -> list[Any]:
-    """The files or open groups that `paths` stands for."""
-    if isinstance(paths, h5py.Dataset):
-        raise TypeError(
-            f"from_hdf5 takes a path, a glob, a list of paths or an open file or group, not "
-            f"{paths!r}. Choose datasets with fields=."
-        )
-    return expand_paths(paths, "from_hdf5", lambda item: isinstance(item, h5py.Group))
-
-
-def open_file(path: str, name: str) -> h5py.File:
+def open_file(stored: File, name: str) -> h5py.File:
     """Opens a file to read, also one that is under a SWMR writer."""
+    if isinstance(stored, RemoteFile):
+        return _from_object(stored.stream(), name)
+    path = stored.path
     try:
         return h5py.File(path, "r")
     except OSError as error:
@@ -44,6 +41,17 @@ def open_file(path: str, name: str) -> h5py.File:
         ) from error
 
 
+def _from_object(stream: Any, name: str) -> h5py.File:
+    try:
+        return h5py.File(stream, "r")
+    except ConnectionError:
+        raise
+    except OSError as error:
+        raise OSError(
+            f"{name} cannot be opened: {error}. It is damaged, or not an HDF5 file. {OTHER_READERS}"
+        ) from error
+
+
 def _has_swmr_writer(file: h5py.File) -> bool:
     """Reads the mark that such a writer leaves in the superblock, which h5py does not show."""
     with open(file.filename, "rb") as stream:
@@ -54,20 +62,19 @@ def _has_swmr_writer(file: h5py.File) -> bool:
 class OwnFile:
     """A file that is opened by its path whenever it is needed."""
 
-    def __init__(self, path: str, group: str = "/") -> None:
-        self.file = File(path)
-        self.name, self._group = self.file.name, group
+    def __init__(self, file: File, group: str = "/") -> None:
+        self.file, self.name, self._group = file, file.name, group
 
     @contextlib.contextmanager
     def root(self) -> Iterator[h5py.Group]:
         """The group that field names start from, for as long as they are looked up."""
-        with open_file(self.file.path, self.name) as file:
+        with open_file(self.file, self.name) as file:
             if is_being_written(file):
                 self.file.may_grow = True
             yield file[self._group]
 
     def dataset(self, path: str) -> h5py.Dataset:
-        return self.file.handle(path, lambda _: open_file(self.file.path, self.name)[path])
+        return self.file.handle(path, lambda _: open_file(self.file, self.name)[path])
 
     def top(self) -> h5py.Group:
         """The file's root group, through which any number of datasets share one handle."""
@@ -104,18 +111,35 @@ class BorrowedFile:
 Origin: TypeAlias = OwnFile | BorrowedFile
 
 
-def locate(item: Any) -> Origin:
-    """The way to reach one result of `expand`."""
-    if not isinstance(item, h5py.Group):
-        if os.path.isdir(item):
+def origins_of(paths: Any, filesystem: Any = None) -> list[Origin]:
+    """The way to reach each file that an argument of `from_hdf5` stands for."""
+    if isinstance(paths, h5py.Dataset):
+        raise TypeError(
+            f"from_hdf5 takes a path, a glob, a list of paths or an open file or group, not "
+            f"{paths!r}. Choose datasets with fields=."
+        )
+    given = places(paths, "from_hdf5", filesystem, lambda x: isinstance(x, h5py.Group | io.IOBase))
+    return list(map(_origin, each_match(given)))
+
+
+def _origin(item: Any) -> Origin:
+    if is_of(item, "fsspec.spec", "AbstractBufferedFile"):
+        item = RemotePlace(item.path, item.fs)
+    if isinstance(item, Place):
+        try:
+            return OwnFile(item.file())
+        except IsADirectoryError:
             raise IsADirectoryError(
-                f"{item} is a folder. Name the HDF5 files in it, as with a glob. {OTHER_READERS}"
-            )
-        return OwnFile(item)
+                f"{item.name} is a folder. Name the HDF5 files in it, as with a glob. {OTHER_READERS}"
+            ) from None
+    if isinstance(item, io.IOBase):
+        if item.closed or isinstance(item, io.TextIOBase) or not item.seekable():
+            raise ValueError("a file object must be open in the mode 'rb', and able to seek.")
+        return BorrowedFile(_from_object(item, str(getattr(item, "name", "the file object"))))
     if not item:
         raise ValueError("the HDF5 file or group is closed. Keep it open, or pass its path.")
     if _is_at_its_path(item.file) and not is_being_written(item.file):
-        return OwnFile(item.file.filename, item.name)
+        return OwnFile(File(item.file.filename), item.name)
     return BorrowedFile(item)
 
 

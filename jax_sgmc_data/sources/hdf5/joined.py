@@ -1,16 +1,17 @@
 """The columns of joined groups, each made from one column for each kind that `groups.py` finds."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jax_sgmc_data.base.padding import length_mask
-from jax_sgmc_data.sources.choice import exactly
 from jax_sgmc_data.sources.columns import Column, Member, Storage, joint_witness
 from jax_sgmc_data.sources.concatenated import places_of_each
+from jax_sgmc_data.sources.files import File
 from jax_sgmc_data.sources.hdf5.scattered import Extents, SmallDatasets
+from jax_sgmc_data.sources.legends import Legend
 from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import FIRST_ROWS_FROM_PYTHON
 
@@ -18,12 +19,21 @@ from jax_sgmc_data.sources.source import FIRST_ROWS_FROM_PYTHON
 _FEW_DATASETS = 1000
 
 
+class _Rows(NamedTuple):
+    """The rows of a read that are of one kind: their places in it, and their numbers in the kind."""
+
+    kind: int
+    places: np.ndarray
+    numbers: np.ndarray
+    stored: dict[Storage, Any]
+
+
 class JoinedDataset:
     """The datasets of one name in all groups.
 
     Args:
         groups: The rows of each group.
-        parts: What holds the datasets of each kind, end to end.
+        parts: For each kind, a column for each field, with the rows of its datasets end to end.
         kinds: For each kind, the numbers of its groups, and the number of rows stored for each.
         whole: Whether each group stores one row, which stands for all of its rows.
 
@@ -34,36 +44,40 @@ class JoinedDataset:
     def __init__(
         self,
         groups: Extents,
-        parts: Sequence[Storage],
+        parts: Sequence[Sequence[Column]],
         kinds: Sequence[tuple[list[int], list[int]]],
         whole: bool,
     ) -> None:
         self.groups, self.parts, self.whole = groups, parts, whole
-        self.decoded_bytes = sum(part.decoded_bytes for part in parts)
+        self.storages = [
+            list(dict.fromkeys(x for c in part for x in c.storages())) for part in parts
+        ]
+        self.decoded_bytes = sum(x.decoded_bytes for each in self.storages for x in each)
         self.kind_of_group = np.zeros(len(groups.starts) - 1, np.int64)
         self._first_rows = np.zeros_like(self.kind_of_group)
         for kind, (numbers, lengths) in enumerate(kinds):
             self.kind_of_group[numbers] = kind
             self._first_rows[numbers] = np.cumsum(lengths) - lengths
 
-    def gather(self, indices: np.ndarray, reading: Reading) -> list[tuple[int, np.ndarray, Any]]:
-        """For each kind that is needed: its number, the places of its rows, and those rows."""
+    def gather(self, indices: np.ndarray, reading: Reading) -> list[_Rows]:
         groups, within = self.groups.locate(indices)
         rows = self._first_rows[groups] + (0 if self.whole else within)
-        if len(self.parts) == 1:
-            return [(0, np.arange(len(rows)), self.parts[0].gather(rows, reading))]
-        return [
-            (kind, places, self.parts[kind].gather(rows[places], reading))
-            for kind, places in places_of_each(self.kind_of_group[groups])
-        ]
+        needed = [(0, np.arange(len(rows)))]
+        if len(self.parts) > 1:
+            needed = list(places_of_each(self.kind_of_group[groups]))
+        found = []
+        for kind, places in needed:
+            own = rows[places]
+            stored = {each: each.gather(own, reading) for each in self.storages[kind]}
+            found.append(_Rows(kind, places, own, stored))
+        return found
 
 
 class JoinedField(Member):
-    """A field of all groups, in a type that holds each group's, and padded if they differ.
+    """A field of all groups, padded if they differ.
 
     Attributes:
         mask: Which entries of a row are real, if it is padded.
-        datasets: What it is read from.
     """
 
     storage: JoinedDataset
@@ -74,11 +88,12 @@ class JoinedField(Member):
         self.name = f"{parts[0].name} (or {name} of another group)"
         self.length = storage.groups.total
         self.storage, self._parts = storage, parts
-        self.labels = parts[0].labels
-        self.datasets = [each for part in parts for each in part.datasets]
+        self.legend, self.read_by = parts[0].legend, parts[0].read_by
+        self.may_refuse = any(part.may_refuse for part in parts)
         if not storage.whole:
             self.chunk_rows = max(part.chunk_rows or 0 for part in parts) or None
-        slow = sum(len(x.starts) - 1 for x in self.datasets if isinstance(x, SmallDatasets))
+        stored = (x for each in storage.storages for x in each)
+        slow = sum(len(x.starts) - 1 for x in stored if isinstance(x, SmallDatasets))
         self._is_slow = slow > _FEW_DATASETS
         self.first_rows = FIRST_ROWS_FROM_PYTHON if self._is_slow else None
         shape = parts[0].spec.shape
@@ -87,30 +102,31 @@ class JoinedField(Member):
             shape = (size, *shape[1:])
             sizes = np.array([part.spec.shape[0] for part in parts])[storage.kind_of_group]
             self.mask = _Mask(f"the mask of {name}", storage.groups, sizes, size)
-        self.spec = jax.ShapeDtypeStruct(shape, np.result_type(*{x.spec.dtype for x in parts}))
+        self.spec = jax.ShapeDtypeStruct(shape, parts[0].spec.dtype)
 
-    def extract(self, rows: list[tuple[int, np.ndarray, Any]]) -> np.ndarray:
+    def extract(self, rows: list[_Rows]) -> np.ndarray:
         if len(rows) == 1:
-            return self._values(rows[0][0], rows[0][2])
-        count = sum(len(places) for _, places, _ in rows)
-        result = np.empty((count, *self.spec.shape), self.spec.dtype)
-        for kind, places, stored in rows:
-            result[places] = self._values(kind, stored)
+            return self._values(rows[0])
+        result = np.empty((sum(len(x.places) for x in rows), *self.spec.shape), self.spec.dtype)
+        for each in rows:
+            result[each.places] = self._values(each)
         return result
 
     def is_cheap_to_scan(self) -> bool:
         return not self._is_slow and super().is_cheap_to_scan()
 
+    def files(self) -> list[File]:
+        return list(dict.fromkeys(file for part in self._parts for file in part.files()))
+
     def witness(self) -> Any:
-        return joint_witness(list(dict.fromkeys(x for each in self.datasets for x in each.files)))
+        return joint_witness(self.files() or self._parts)
 
     def close(self) -> None:
-        for file in {file for each in self.datasets for file in each.files}:
+        for file in self.files():
             file.close()
 
-    def _values(self, kind: int, stored: Any) -> np.ndarray:
-        part = self._parts[kind]
-        values = exactly(part.name, part.extract(stored), self.spec.dtype)
+    def _values(self, rows: _Rows) -> np.ndarray:
+        values = self._parts[rows.kind].take_from(rows.stored, rows.numbers)
         if values.shape[1:] == self.spec.shape:
             return values
         # Beyond the last entry, "clip" repeats it.
@@ -175,7 +191,7 @@ class GroupNumbers(Column):
     def __init__(self, groups: Extents, labels: tuple[str, ...]) -> None:
         self.name, self.length = "field 'group'", groups.total
         self.spec = jax.ShapeDtypeStruct((), np.int32)
-        self.labels = labels
+        self.legend = Legend(labels)
         self._groups = groups
 
     def witness(self) -> Any:

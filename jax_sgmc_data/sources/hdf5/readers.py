@@ -4,10 +4,8 @@ Uncompressed rows are fetched one by one, straight from the file. All others are
 a time, where possible without h5py, whose one lock would keep the threads from overlapping.
 """
 
-import contextlib
 import math
 import os
-from collections.abc import Iterator
 from typing import TypeAlias
 
 import h5py
@@ -18,7 +16,7 @@ from jax_sgmc_data.base.grouping import ranges
 from jax_sgmc_data.base.log import log
 from jax_sgmc_data.sources.arrays import take_mapped_rows, take_rows
 from jax_sgmc_data.sources.chunked import Chunked, EvenStarts
-from jax_sgmc_data.sources.files import File
+from jax_sgmc_data.sources.files import File, unchanged
 from jax_sgmc_data.sources.hdf5 import filters
 from jax_sgmc_data.sources.hdf5.geometry import (
     Geometry,
@@ -26,9 +24,11 @@ from jax_sgmc_data.sources.hdf5.geometry import (
     chunk_table,
     contiguous_offset,
     is_plain,
+    piece_table,
 )
 from jax_sgmc_data.sources.hdf5.handles import Origin
 from jax_sgmc_data.sources.reading import Reading
+from jax_sgmc_data.sources.remote import WAITING_THREADS
 
 # How much h5py reads at once of a dataset that has no chunks.
 _PIECE_BYTES = 2**20
@@ -53,8 +53,7 @@ class StoredDataset:
     ) -> None:
         self._label = f"{origin.name}:{path}"
         self.files = files_of(origin, self._label, dataset)
-        own_path = os.path.realpath(dataset.file.filename)
-        file = origin.file and next(each for each in self.files if each.path == own_path)
+        file = origin.file and self.files[-1 if _is_linked(origin, dataset) else 0]
         axis %= dataset.ndim
         codecs = filters.filters_of(dataset)
         geometry = _geometry(dataset, axis, members)
@@ -69,6 +68,7 @@ class StoredDataset:
         chunks = H5pyPieces(self._label, origin, path, members, codecs)
         self._reader = reader or DecodedReader(self._label, geometry, chunks)
         self.decoded_bytes = getattr(self._reader, "decoded_bytes", 0)
+        self.threads = getattr(reader, "threads", Chunked.threads)
         self.chunk_rows = geometry.chunks[axis] if dataset.chunks or self.decoded_bytes else None
 
     def gather(self, indices: np.ndarray, reading: Reading) -> np.ndarray:
@@ -92,18 +92,13 @@ class StoredDataset:
 def files_of(origin: Origin, label: str, dataset: h5py.Dataset) -> list[File]:
     """Every file that a dataset's values depend on. Raises if one is missing, or a filter is."""
     files = [*filter(None, [origin.file]), *backing_files(label, dataset)]
-    if origin.file and os.path.realpath(dataset.file.filename) != origin.file.path:
-        files.append(File(dataset.file.filename))  # An external link leads there.
-    return files
+    return [*files, File(dataset.file.filename)] if _is_linked(origin, dataset) else files
 
 
-@contextlib.contextmanager
-def unchanged(files: list[File], label: str) -> Iterator[None]:
-    """`File.unchanged` for all the files."""
-    with contextlib.ExitStack() as checks:
-        for file in files:
-            checks.enter_context(file.unchanged(label))
-        yield
+def _is_linked(origin: Origin, dataset: h5py.Dataset) -> bool:
+    """Whether an external link has led to another file."""
+    file = origin.file
+    return bool(file and file.is_local and os.path.realpath(dataset.file.filename) != file.path)
 
 
 def _mapped_runs(
@@ -188,7 +183,7 @@ class MappedChunkReader:
 class H5pyPieces:
     """HDF5's own chunks through h5py, which reads any dataset, but on one thread."""
 
-    parallel = False
+    threads = 1
 
     def __init__(
         self,
@@ -213,10 +208,9 @@ class H5pyPieces:
 class DirectPieces:
     """HDF5's own chunks straight from the file, decoded outside h5py's lock."""
 
-    parallel = True
-
     def __init__(self, file: File, locations: np.ndarray, fallback: H5pyPieces) -> None:
         self._file, self._locations, self._fallback = file, locations, fallback
+        self.threads = Chunked.threads if file.is_local else WAITING_THREADS
 
     def read(self, geometry: Geometry, chunk: tuple[int, ...]) -> np.ndarray:
         offset, size, skipped = self._locations[chunk].item()
@@ -252,8 +246,7 @@ class DecodedReader(Chunked):
             count for axis, count in enumerate(geometry.chunk_counts) if axis != geometry.axis
         ]
         self._places = list(np.ndindex(*across))
-        if not pieces.parallel:
-            self.threads = 1
+        self.threads = pieces.threads
 
     def decode(self, chunk: int) -> np.ndarray:
         if len(self._places) == 1:
@@ -283,6 +276,8 @@ class DecodedReader(Chunked):
         numbers = (*place[:axis], chunk, *place[axis:])
         try:
             values = self._pieces.read(self._geometry, numbers)
+        except ConnectionError:
+            raise
         except (OSError, RuntimeError, KeyError) as error:
             where = ", ".join(
                 f"{part.start}:{part.stop}" for part in self._geometry.region(numbers)
@@ -317,6 +312,11 @@ def _raw_reader(
         return None, "h5py", "its stored type needs converting"
     offset = contiguous_offset(dataset)
     if offset is not None and offset + dataset.nbytes <= file.size:
+        if not file.is_local:
+            if geometry.axis != 0:
+                return None, "h5py", "it is remote, and its rows are not on axis 0"
+            pieces = DirectPieces(file, piece_table(geometry, offset), fallback)
+            return DecodedReader(fallback.label, geometry, pieces), "whole chunks", "it is remote"
         if memory_map:
             return MappedReader(file, geometry, offset), "memory map", "it is contiguous"
         if geometry.axis == 0:
@@ -335,6 +335,8 @@ def _raw_reader(
         reason = "some of its chunks are unwritten"
     elif geometry.axis != 0:
         reason = "its rows are not on axis 0"
+    elif not file.is_local:
+        reason = "it is remote"
     elif not memory_map:
         reason = "memory_map is False"
     else:

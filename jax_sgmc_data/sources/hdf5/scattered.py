@@ -6,18 +6,19 @@ classes take the first of the datasets as the model for all, and each one's numb
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import h5py
 import jax
 import numpy as np
 
 from jax_sgmc_data.sources.chunked import Chunked
+from jax_sgmc_data.sources.files import unchanged
 from jax_sgmc_data.sources.hdf5 import filters
-from jax_sgmc_data.sources.hdf5.catalog import Entry
 from jax_sgmc_data.sources.hdf5.handles import Origin
 from jax_sgmc_data.sources.hdf5.readers import (
     files_of,
     stored_type,
-    unchanged,
 )
 from jax_sgmc_data.sources.reading import Reading
 
@@ -38,7 +39,15 @@ class Extents:
         return runs, indices - self.starts[runs]
 
 
-def _row_spec(model: Entry, members: list[str]) -> tuple[tuple[int, ...], np.dtype]:
+class Model(NamedTuple):
+    """The first of the datasets. With no `axis`, each of them is one row."""
+
+    label: str
+    dataset: h5py.Dataset
+    axis: int | None
+
+
+def _row_spec(model: Model, members: list[str]) -> tuple[tuple[int, ...], np.dtype]:
     dtype, extra = stored_type(model.dataset, members)
     shape = [size for axis, size in enumerate(model.dataset.shape) if axis != model.axis]
     return (*shape, *extra), dtype
@@ -53,12 +62,12 @@ class ContiguousDatasets:
     def __init__(
         self,
         origin: Origin,
-        model: Entry,
+        model: Model,
         lengths: Sequence[int],
         offsets: Sequence[int],
         memory_map: bool,
     ) -> None:
-        self._label = f"{origin.name}:{model.path}"
+        self._label = model.label
         self.files = files_of(origin, self._label, model.dataset)
         self.read_by = "memory map" if memory_map else "system calls"
         self._memory_map = memory_map
@@ -91,13 +100,13 @@ class SmallDatasets(Chunked):
     def __init__(
         self,
         origin: Origin,
-        model: Entry,
+        model: Model,
         lengths: Sequence[int],
         paths: Sequence[str],
         members: list[str],
     ) -> None:
         spec = jax.ShapeDtypeStruct(*_row_spec(model, members))
-        super().__init__(f"{origin.name}:{model.path}", spec, Extents(lengths).starts)
+        super().__init__(model.label, spec, Extents(lengths).starts)
         self.files = files_of(origin, self.name, model.dataset)
         self._origin, self._paths, self._members = origin, paths, members
         self._axis, self._codecs = model.axis, filters.filters_of(model.dataset)
@@ -112,6 +121,8 @@ class SmallDatasets(Chunked):
         try:
             dataset = self._origin.top()[self._paths[chunk]]
             values = (dataset.fields(self._members) if self._members else dataset)[...]
+        except ConnectionError:
+            raise
         except (OSError, RuntimeError, KeyError) as error:
             raise OSError(
                 f"{label} cannot be read: {error}. If the file is corrupt, restore it from a copy."

@@ -1,7 +1,9 @@
 """The columns of a table, and what has to be read to learn more about one than its type says."""
 
 import abc
+import collections
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -9,8 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.sources.arrow import Flattened
-from jax_sgmc_data.sources.choice import did_you_mean
+from jax_sgmc_data.sources.catalog.entries import Entry, Fault, Listing, Problem, Storage
 from jax_sgmc_data.sources.tables.labels import LabelFinder
 from jax_sgmc_data.sources.tables.schema import Kind, Leaf, Path
 from jax_sgmc_data.workers.threads import Threads
@@ -35,46 +38,30 @@ class Counts(NamedTuple):
     values: np.ndarray
 
 
-class Entry(NamedTuple):
-    """How a column would be loaded.
-
-    Attributes:
-        name: What `fields` calls it. A struct's member is `column/member`.
-        spec: One row, unless there is a `problem`.
-        problem: Why it cannot be loaded and what to do, as the rest of a sentence about it.
-        is_text: Whether it comes as codes.
-        by_default: Whether it is loaded without `fields`.
-        null_count: How many of its values are null, if metadata tells.
-        compression: The codecs that it is stored with.
-    """
-
-    name: str
-    spec: jax.ShapeDtypeStruct | None
-    problem: str
-    is_text: bool
-    by_default: bool
-    null_count: int | None
-    compression: tuple[str, ...]
-
-
 class UnevenError(ValueError):
     """Lists differ in length. It holds the rest of a sentence about their column."""
 
 
-class Catalog(abc.ABC):
+class ColumnCatalog(Listing):
     """Named columns, in groups of rows that can be read apart.
 
     Attributes:
-        name: What errors call it.
         leaves: Its columns, with structs taken apart.
         starts: The first row of each group, and then the number of rows. No group is empty.
         threads: How many groups are worth reading at once.
     """
 
-    name: str
-    leaves: dict[Path, Leaf]
-    starts: np.ndarray
+    noun = "column"
+    takes_text_with_group = True
     threads: int = 1
+
+    def __init__(self, name: str, leaves: dict[Path, Leaf], starts: np.ndarray) -> None:
+        self.name, self.leaves, self.starts = name, leaves, starts
+        self._entries: dict[Path, Entry] = {}
+        self._named = collections.defaultdict[str, dict[Path, list[Leaf]]](dict)
+        for leaf in leaves.values():
+            for path in (leaf.path[: end + 1] for end in range(len(leaf.path))):
+                self._named["/".join(path)].setdefault(path, []).append(leaf)
 
     @abc.abstractmethod
     def pieces(self, group: int, leaves: Sequence[Leaf], stop: int | None = None) -> Pieces:
@@ -91,8 +78,8 @@ class Catalog(abc.ABC):
         """Arrays of its lowest and highest integers, in their stored types, if metadata tells."""
         return []
 
-    def compression(self, leaf: Leaf) -> tuple[str, ...]:
-        return ()
+    def storage(self, leaf: Leaf) -> Storage:
+        return Storage()
 
     def place(self, row: int) -> str:
         """How errors refer to a row."""
@@ -106,45 +93,58 @@ class Catalog(abc.ABC):
         """How errors refer to a leaf."""
         return f"column {leaf.name!r} of {self.name}"
 
-    def entries(self) -> list[Entry]:
-        """All columns. Of those that hold lists, it reads enough to learn their length."""
-        return [self.entry(leaf) for leaf in self.leaves.values()]
+    def entries(self) -> dict[str, Entry]:
+        """Of the columns that hold lists, it reads enough to learn their length."""
+        return {leaf.name: self.entry(leaf) for leaf in self.leaves.values()}
 
     def entry(self, leaf: Leaf) -> Entry:
-        spec, problem = None, leaf.problem
-        if not problem:
+        if leaf.path not in self._entries:
+            length, spec, problem = int(self.starts[-1]), None, leaf.problem
             try:
-                spec = jax.ShapeDtypeStruct(self._shape(leaf), leaf.dtype)
+                spec = None if problem else jax.ShapeDtypeStruct(self._shape(leaf), leaf.dtype)
             except UnevenError as error:
-                problem = str(error)
-        nulls = self.counts(leaf).nulls
-        return Entry(
-            name=leaf.name,
-            spec=spec,
-            problem=problem,
-            is_text=leaf.kind is Kind.TEXT,
-            by_default=not problem and leaf.kind is Kind.NUMBERS and not leaf.hidden,
-            null_count=None if UNKNOWN in nulls else int(nulls.sum()),
-            compression=self.compression(leaf),
-        )
+                problem = Problem(Fault.UNEVEN, str(error))
+            shape = (length, *getattr(spec, "shape", ()))
+            self._entries[leaf.path] = Entry(
+                *(leaf.name, self.label(leaf), length, spec, problem),
+                is_text=leaf.kind is Kind.TEXT,
+                aside="is an index, or a folder above the data" * leaf.hidden,
+                storage=self.storage(leaf)._replace(shape=shape),
+                place=leaf,
+            )
+        return self._entries[leaf.path]
 
-    def find(self, name: str) -> tuple[Path, list[Leaf]]:
-        """The path that a name in `fields` stands for, and the leaves at or below it."""
-        if (name,) in self.leaves:
-            return (name,), [self.leaves[name,]]
-        above = dict.fromkeys(path[: end + 1] for path in self.leaves for end in range(len(path)))
-        for path in sorted(above, key=len):
-            if "/".join(path) == name:
-                return path, [x for x in self.leaves.values() if x.path[: len(path)] == path]
-        names = ["/".join(path) for path in above]
-        raise ValueError(
-            f"{self.name} has no column {name!r}.{did_you_mean(name, names)} The names are "
-            f"{names!r:.1000}."
-        )
+    def names(self) -> list[str]:
+        return list(self._named)
+
+    def find(self, name: str | None) -> PyTree:
+        """A struct gives nested dicts."""
+        path: Path = ()
+        leaves: Iterable[Leaf] = self.leaves.values()
+        if name is not None:
+            path, leaves = min(self._named.get(name, {(): []}).items(), key=lambda x: len(x[0]))
+        tree: dict[str, Any] = {}
+        for leaf in leaves:
+            if leaf.path == path:
+                return self.entry(leaf)
+            *structs, own = leaf.path[len(path) :]
+            functools.reduce(lambda x, key: x.setdefault(key, {}), structs, tree)[own] = self.entry(
+                leaf
+            )
+        return tree
+
+    def nulls(self, leaf: Leaf) -> np.ndarray:
+        """For each group, a number that is 0 only if a leaf has no null there. It may be `UNKNOWN`."""
+        counts, spec = self.counts(leaf), self.entry(leaf).spec
+        if None not in leaf.shape or spec is None:
+            return counts.nulls
+        # Some writers do not count a null list, but it takes the place of just one value.
+        is_short = counts.values != np.diff(self.starts) * spec.size
+        return np.where(counts.nulls, counts.nulls, UNKNOWN if spec.size == 1 else is_short)
 
     def labels(self, leaves: Sequence[Leaf]) -> dict[Path, tuple[Any, ...]]:
         """The labels of leaves of text, from one pass over them."""
-        finders = {leaf.path: LabelFinder(self.label(leaf)) for leaf in leaves}
+        finders = {leaf.path: LabelFinder(self.label(leaf), leaf.orders) for leaf in leaves}
 
         def visit(group: int) -> None:
             for _, piece in self.pieces(group, leaves):
@@ -156,7 +156,7 @@ class Catalog(abc.ABC):
 
     def null_rows(self, leaves: Sequence[Leaf], groups: Iterable[int]) -> dict[int, np.ndarray]:
         """For those of `groups` that have any, the rows with a null in `leaves`, as packed bits."""
-        counts = [self.counts(leaf).nulls for leaf in leaves]
+        counts = [self.nulls(leaf) for leaf in leaves]
         found = {}
 
         def visit(group: int) -> None:
@@ -173,7 +173,7 @@ class Catalog(abc.ABC):
 
     def check_present(self, leaf: Leaf) -> None:
         """Refuses a leaf with nulls. It reads only the groups that metadata leaves in doubt."""
-        nulls = self.counts(leaf).nulls
+        nulls = self.nulls(leaf)
         groups = np.flatnonzero(nulls).tolist()
         counted = not leaf.shape and UNKNOWN not in nulls
         found = self.null_rows([leaf], groups[:1] if counted else groups)

@@ -1,10 +1,8 @@
 """A data frame or an Arrow stream, converted to NumPy arrays in memory."""
 
 import os
-import re
 import sys
 import unicodedata
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,76 +10,71 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.base.extras import import_extra
-from jax_sgmc_data.base.fields import field_name, field_path
+from jax_sgmc_data.base.fields import field_name
+from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.sources.arrays import ArrayColumn
 from jax_sgmc_data.sources.choice import shaped
 from jax_sgmc_data.sources.columns import Columns
-from jax_sgmc_data.sources.tables.catalog import Catalog, Pieces, flattened
+from jax_sgmc_data.sources.legends import as_tree
+from jax_sgmc_data.sources.tables.catalog import ColumnCatalog, Pieces, flattened
+from jax_sgmc_data.sources.tables.labels import misreading
 from jax_sgmc_data.sources.tables.layout import Layout
 from jax_sgmc_data.sources.tables.schema import Leaf, leaves_of, unloadable
 
 _PIECE_ROWS = 2**14
-# A number as people write one, such as 1.234,5 or (12) or 3 %, and one that any reader parses.
-_WRITTEN_NUMBER = re.compile(r"[-+\u2212($\u20ac\xa3\s.]*\d[\d.,'\s]*([eE][-+]?\d+)?[-)%\u20ac\s]*")
-_PLAIN_NUMBER = re.compile(r"[-+]?[0-9]+\.?[0-9]*([eE][-+]?[0-9]+)?")
 
 
 def frame_table(table: Any, fields: Any, missing: str) -> Columns:
     """The body of `from_table`."""
-    layout = Layout(_FrameCatalog(table, fields), fields, missing)
+    layout = Layout(FrameCatalog(table, fields), fields, missing)
     rows = layout.empty(layout.starts[-1])
     if layout.catalog.groups:
         layout.decode(0, rows)
-    for leaf, labels in layout.labels.items():
-        if not leaf.stored_as.startswith("dictionary") and (doubt := _misread(labels)):
-            warnings.warn(
-                f"{layout.catalog.label(leaf)} holds text, so it comes as codes, but {doubt} If "
-                "those are the labels that you mean, make the column a categorical.",
-                stacklevel=3,
-            )
-
-    def column(path: Any, array: np.ndarray) -> ArrayColumn:
-        made = ArrayColumn(field_name(path), array)
-        made.labels = layout.categories.get(field_path(path))
-        return made
-
-    columns = Columns(jax.tree.map_with_path(column, rows), layout.fingerprint)
+    legends = jax.tree.leaves(as_tree(layout.legends, layout.spec))
+    fields, structure = jax.tree.flatten_with_path(rows)
+    made = [ArrayColumn(field_name(path), array) for path, array in fields]
+    texts = {id(labels): leaf for leaf, labels in layout.labels.items()}
+    for column, legend, integer in zip(made, legends, layout.integers, strict=True):
+        column.legend, column.integer = legend, integer
+        leaf = texts.get(id(legend.labels))
+        if legend.labels and leaf and not leaf.stored_as.startswith("dictionary"):
+            _check_is_meant_as_text(layout.catalog.label(leaf), legend.labels, column.array)
+    columns = Columns(jax.tree.unflatten(structure, made), layout.fingerprint)
     columns.known_gaps, columns.has_fills = layout.gaps, layout.has_fills
     return columns
 
 
-def _misread(labels: Sequence[str]) -> str | None:
-    """A sign that labels are an accident. One odd cell makes `read_csv` keep a column as text."""
-    numbers = [label for label in labels if _WRITTEN_NUMBER.fullmatch(label)]
-    if numbers and 2 * len(numbers) >= len(labels):
-        odd = [label for label in labels if not _PLAIN_NUMBER.fullmatch(label)]
-        cause = f"These values are not plain ones: {odd[:3]}. " * bool(odd)
-        return (
-            f"it looks like numbers. {cause}Convert it to numbers. For a file of text, read_csv "
-            "has decimal=, thousands=, na_values=, skiprows= and skipfooter=."
+def _check_is_meant_as_text(name: str, labels: Sequence[str], codes: np.ndarray) -> None:
+    """One odd cell makes `read_csv` keep a column as text, whose codes would pass for amounts."""
+    advice = "If those are the labels that you mean, make the column a categorical."
+    if doubt := misreading(labels, np.bincount(codes.ravel(), minlength=len(labels))):
+        odd, option, value = doubt
+        raise ValueError(
+            f"{name} holds text, but it looks like numbers."
+            + f" These values are not plain ones: {odd[:3]}." * bool(odd)
+            + f" Convert it, or read the file with an option such as {option}={value!r}. {advice}"
         )
     spellings: dict[str, str] = {}
     for label in labels:
         other = spellings.setdefault(unicodedata.normalize("NFC", label.strip()), label)
         if other != label:
-            return (
-                f"{other!a} and {label!a} get a code each, though they look the same. Spell them "
-                "alike, as with .str.strip().str.normalize('NFC')."
+            warn(
+                f"{name} comes as codes, but {other!a} and {label!a} get a code each, though they "
+                f"look the same. Spell them alike, as with .str.strip().str.normalize('NFC'). {advice}"
             )
-    return None
+            return
 
 
-class _FrameCatalog(Catalog):
+class FrameCatalog(ColumnCatalog):
     """One group, of which only the columns that `fields` may name are kept."""
-
-    name = "the table"
 
     def __init__(self, table: Any, fields: Any) -> None:
         pa = import_extra("pyarrow", "parquet", "from_table")
-        names = None if fields is None else jax.tree.leaves(shaped(fields, str))
+        names = [] if fields is None else jax.tree.leaves(shaped(fields, str))
+        wanted = {name[:end] for name in names for end, x in enumerate(f"{name}/") if x == "/"}
 
         def is_wanted(column: str) -> bool:
-            return names is None or any(f"{name}/".startswith(f"{column}/") for name in names)
+            return fields is None or column in wanted
 
         if _is_frame(table, "pandas") or _is_frame(table, "polars"):
             self._table, others = _export_columns(table, is_wanted)
@@ -93,8 +86,7 @@ class _FrameCatalog(Catalog):
                 batches = (batch.select(kept) for batch in stream)
                 self._table = pa.Table.from_batches(batches, pa.schema(map(schema.field, kept)))
         leaves = [*(leaf for leaf, _ in leaves_of(schema)), *others]
-        self.leaves = {leaf.path: leaf for leaf in leaves}
-        self.starts = np.unique([0, len(self._table)])
+        super().__init__("the table", {x.path: x for x in leaves}, np.unique([0, len(self._table)]))
 
     def pieces(self, group: int, leaves: Sequence[Leaf], stop: int | None = None) -> Pieces:
         names = list(dict.fromkeys(leaf.path[0] for leaf in leaves))
@@ -116,20 +108,24 @@ def _export_columns(frame: Any, is_wanted: Callable[[str], bool]) -> tuple[Any, 
     """
     import pyarrow as pa
 
-    names, arrays, others = [], [], []
+    fields, arrays, others = [], [], []
     for name, column in _columns_of(frame):
         if not is_wanted(name):
             others.append(unloadable((name,), "is not among the fields"))
             continue
         try:
-            arrays.append(
-                pa.array(column) if _is_frame(frame, "pandas") else pa.chunked_array(column)
-            )
-            names.append(name)
+            if _is_frame(frame, "pandas"):
+                array = pa.array(column)
+                field = pa.field(name, array.type)
+            else:  # Its field holds the order of an Enum.
+                alone = pa.table(column.to_frame())
+                field, array = alone.field(0), alone.column(0)
+            fields.append(field)
+            arrays.append(array)
         except (pa.ArrowException, TypeError, OverflowError) as error:
             problem = f"has no Arrow type ({error!s:.200}). Convert it, or use from_arrays"
             others.append(unloadable((name,), problem, hidden=name.startswith("__index_level_")))
-    return pa.table(arrays, names), others
+    return pa.table(arrays, schema=pa.schema(fields)), others
 
 
 def _columns_of(frame: Any) -> Iterator[tuple[str, Any]]:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,8 @@ import numpy as np
 
 from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.arguments import one_of
-from jax_sgmc_data.base.fields import PyTree, field_path, narrow
+from jax_sgmc_data.base.fields import PyTree, narrow
+from jax_sgmc_data.base.masks import with_masks
 from jax_sgmc_data.sources.arrow import (
     STAGGER,
     Flattened,
@@ -20,15 +20,17 @@ from jax_sgmc_data.sources.arrow import (
     side_by_side,
     to_numbers,
 )
+from jax_sgmc_data.sources.catalog.entries import Entry
+from jax_sgmc_data.sources.catalog.selection import select
 from jax_sgmc_data.sources.choice import (
     Matrix,
     exactly,
     matrix_width,
     refuse_codes,
     refuse_whole,
-    shaped,
 )
-from jax_sgmc_data.sources.tables.catalog import Catalog, Entry, UnevenError
+from jax_sgmc_data.sources.legends import PLAIN, Legend, by_path, joint_units
+from jax_sgmc_data.sources.tables.catalog import ColumnCatalog, UnevenError
 from jax_sgmc_data.sources.tables.labels import to_codes
 from jax_sgmc_data.sources.tables.schema import Kind, Leaf, Path
 
@@ -41,6 +43,7 @@ class _Column:
         name: How errors refer to it.
         codes: For text, the code of each label.
         fill: A real row or value, to stand where one is null.
+        integer: As for a `Column`.
     """
 
     leaf: Leaf
@@ -48,6 +51,7 @@ class _Column:
     spec: jax.ShapeDtypeStruct
     codes: dict[Any, int] | None = None
     fill: Any = None
+    integer: int | None = None
 
     def values(self, flat: Flattened) -> np.ndarray:
         """The values that are not null, end to end."""
@@ -75,43 +79,43 @@ class Layout:
         spec: One row.
         starts: The first row of each group, and then the number of rows, without dropped ones.
         labels: Those of each leaf of text.
-        categories: As for a `Table`.
+        integers: For each field, its `Column.integer`.
+        legends: As for a `Table`.
         gaps: Likewise.
         fingerprint: As for a `Table`. Dropped rows make it that of a `select` of the others.
     """
 
-    def __init__(self, catalog: Catalog, fields: Any, missing: str) -> None:
+    def __init__(self, catalog: ColumnCatalog, fields: Any, missing: str) -> None:
         self.catalog = catalog
         self._missing = one_of("missing", missing, "error", "drop", "mask")
         self._columns: dict[Path, _Column] = {}
-        chosen = self._all_columns() if fields is None else shaped(fields, self._named)
+        chosen = jax.tree.map(self._column, select(catalog, fields))
         tree = jax.tree.map(_as_field, chosen, is_leaf=lambda node: isinstance(node, Matrix))
-        if not self._columns:
-            raise ValueError("fields names no column. Name at least one.")
-        tree = _with_masks(tree) if missing == "mask" else tree
+        if (
+            missing == "mask"
+        ):  # All get one, so that a row's structure does not depend on the nulls.
+            tree = with_masks(tree, _mask_of, "missing='mask'")
         self._fields: list[_Field] = jax.tree.leaves(tree)
         self._leaves = [column.leaf for column in self._columns.values()]
         self.spec = jax.tree.map(lambda field: field.spec, tree)
 
         if missing == "error":
             for leaf in self._leaves:
-                if (catalog.counts(leaf).nulls > 0).any():
+                if (catalog.nulls(leaf) > 0).any():
                     catalog.check_present(leaf)
         texts = [leaf for leaf in self._leaves if leaf.kind is Kind.TEXT]
-        by_path = catalog.labels(texts)
-        self.labels = {leaf: by_path[leaf.path] for leaf in texts}
+        labels = catalog.labels(texts)
+        self.labels = {leaf: labels[leaf.path] for leaf in texts}
         for leaf, names in self.labels.items():
             self._columns[leaf.path].codes = {name: code for code, name in enumerate(names)}
-        self.categories = {
-            field_path(path): self.labels[field.columns[0].leaf]
-            for path, field in jax.tree.leaves_with_path(tree)
-            if field.columns[0].codes is not None and not field.is_mask
-        }
-        if missing == "mask":
-            for column in self._columns.values():
-                if catalog.counts(column.leaf).nulls.any() and catalog.groups:
-                    column.fill = self._real_value(column)
-
+        self.legends = by_path(jax.tree.map(self._legend, tree))
+        for column in self._columns.values():
+            if missing != "error" and catalog.nulls(column.leaf).any() and catalog.groups:
+                column.integer = self._large_integer(column)
+                column.fill = self._real_value(column) if missing == "mask" else None
+        self.integers = [
+            None if x.is_mask or x.is_matrix else x.columns[0].integer for x in self._fields
+        ]
         self.has_fills = any(column.fill is not None for column in self._columns.values())
 
         self._dropped = catalog.null_rows(self._leaves, catalog.groups) if missing == "drop" else {}
@@ -159,51 +163,41 @@ class Layout:
 
     def check_fits(self, spec: PyTree) -> None:
         """Raises if metadata shows that an integer would not fit the types of `spec`."""
-        if self._dropped:  # It may be in one of the dropped rows.
-            return
         for field, wanted in zip(self._fields, jax.tree.leaves(spec), strict=True):
             for column in () if field.is_mask else field.columns:
-                for values in self.catalog.extremes(column.leaf):
+                if column.integer is not None:
+                    exactly(column.name, np.array([column.integer]), wanted.dtype)
+                # With dropped rows, it may be in one of those.
+                for values in () if self._dropped else self.catalog.extremes(column.leaf):
                     narrow(
                         column.name, exactly(column.name, values, field.spec.dtype), wanted.dtype
                     )
 
-    def _named(self, name: str) -> PyTree:
-        path, leaves = self.catalog.find(name)
-        columns = {leaf.path[len(path) :]: self._column(leaf) for leaf in leaves}
-        return columns[()] if () in columns else _nested(columns)
+    def _column(self, entry: Entry) -> _Column:
+        return self._columns.setdefault(
+            entry.place.path, _Column(entry.place, entry.label, entry.spec)
+        )
 
-    def _all_columns(self) -> PyTree:
-        columns, left_out = {}, []
-        for leaf in self.catalog.leaves.values():
-            if leaf.hidden:
-                continue
-            if leaf.kind is Kind.TEXT and not leaf.problem:
-                left_out.append(f"{leaf.name!r} holds text. Name it in fields= to get codes")
-                continue
-            entry = self.catalog.entry(leaf)
-            if entry.by_default or leaf.conflict:
-                columns[leaf.path] = self._column(leaf, entry)
-            else:
-                left_out.append(f"{leaf.name!r} {entry.problem}")
-        listing = "".join(f"\n  {line}." for line in left_out)
-        if not columns:
-            raise ValueError(f"{self.catalog.name} has no column of numbers.{listing}")
-        if left_out:
-            warnings.warn(
-                f"these columns of {self.catalog.name} are left out. To be rid of this warning, "
-                f"name the columns that you want in fields=.{listing}",
-                stacklevel=5,  # The caller of `from_table` or `from_parquet`.
-            )
-        return _nested(columns)
+    def _legend(self, field: _Field) -> Legend:
+        leaves = [] if field.is_mask else [column.leaf for column in field.columns]
+        return (
+            Legend(self.labels.get(leaves[0]), units=joint_units([x.units for x in leaves]))
+            if leaves
+            else PLAIN
+        )
 
-    def _column(self, leaf: Leaf, entry: Entry | None = None) -> _Column:
-        if leaf.path not in self._columns:
-            name, entry = self.catalog.label(leaf), entry or self.catalog.entry(leaf)
-            if entry.spec is None:
-                raise ValueError(f"{name} {entry.problem}.")
-            self._columns[leaf.path] = _Column(leaf, name, entry.spec)
-        return self._columns[leaf.path]
+    def _large_integer(self, column: _Column) -> int | None:
+        """pandas makes floats of integers with nulls. This is one of them that float32 would round."""
+        found, has_nulls = None, False
+        for _, flat in (
+            self.catalog.each_piece(column.leaf) if column.leaf.stored_as == "double" else ()
+        ):
+            values = column.values(flat)
+            has_nulls |= bool(flat.nulls)
+            if (values != np.round(values)).any() or (np.abs(values) >= 2**63).any():
+                return None
+            found = next(map(int, values[values.astype(np.float32) != values]), found)
+        return found if has_nulls else None
 
     def _real_value(self, column: _Column) -> np.ndarray:
         """A column's first row that is complete and finite, or else its first value."""
@@ -318,34 +312,7 @@ def _as_field(node: _Column | Matrix) -> _Field:
     return _Field(node.parts, jax.ShapeDtypeStruct((width,), node.dtype), is_matrix=True)
 
 
-def _nested(columns: Mapping[Path, _Column]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for (*structs, name), column in columns.items():
-        branch = tree
-        for struct in structs:
-            branch = branch.setdefault(struct, {})
-        branch[name] = column
-    return tree
-
-
-def _with_masks(tree: PyTree) -> PyTree:
-    """Every field gets one, so that a row's structure does not depend on where the nulls are."""
-    if isinstance(tree, _Field):
-        raise ValueError(
-            "missing='mask' adds a field '<name>_mask' beside each field, so each needs a name. "
-            "Give fields= as a list or a dict."
-        )
-    if isinstance(tree, tuple):
-        return jax.tree.map(_with_masks, tree, is_leaf=lambda node: node is not tree)
-    masked = {}
-    for name, field in tree.items():
-        masked[name] = field if isinstance(field, _Field) else _with_masks(field)
-        if isinstance(field, _Field):
-            if f"{name}_mask" in tree:
-                raise ValueError(
-                    f"missing='mask' makes a field '{name}_mask', but there is one of that name. "
-                    "Leave it out, or rename it with a dict in fields=."
-                )
-            spec = jax.ShapeDtypeStruct(field.spec.shape, np.bool_)
-            masked[f"{name}_mask"] = dataclasses.replace(field, spec=spec, is_mask=True)
-    return masked
+def _mask_of(field: _Field) -> _Field:
+    return dataclasses.replace(
+        field, spec=jax.ShapeDtypeStruct(field.spec.shape, np.bool_), is_mask=True
+    )

@@ -6,6 +6,7 @@ import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.sources.chunked import Chunked
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.tables.layout import Layout
 from jax_sgmc_data.sources.tables.parquet_catalog import ParquetCatalog
 
@@ -21,7 +22,18 @@ class _ParquetTable(Chunked):
         super().__init__(catalog.name, layout.spec, layout.starts)
         self._catalog, self._layout = catalog, layout
         self.threads = catalog.threads
-        self.categories, self.has_fills = layout.categories, layout.has_fills
+        self.legends, self.has_fills = layout.legends, layout.has_fills
+
+    def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
+        if any(self._layout.integers):
+            self.check_fits(spec)
+        return super().read_as(indices, spec, reading)
+
+    def gather(self, indices: np.ndarray, reading: Reading) -> PyTree:
+        if self._catalog.is_local or not len(indices):  # Those are checked with each row group.
+            return super().gather(indices, reading)
+        with self._catalog.unchanged(np.unique(self.chunk_of(indices)).tolist()):
+            return super().gather(indices, reading)
 
     def decode(self, chunk: int) -> PyTree:
         count = int(self.starts[chunk + 1] - self.starts[chunk])

@@ -2,22 +2,26 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_sgmc_data.base.extras import import_extra
 from jax_sgmc_data.sources.arrow import Flattened
-from jax_sgmc_data.sources.files import OTHER_READERS
+from jax_sgmc_data.sources.catalog.entries import Storage
+from jax_sgmc_data.sources.files import OTHER_READERS, File, unchanged
+from jax_sgmc_data.sources.places import Place
+from jax_sgmc_data.sources.remote import WAITING_THREADS, RemoteFile
 from jax_sgmc_data.sources.tables.catalog import (
     UNKNOWN,
-    Catalog,
+    ColumnCatalog,
     Counts,
     Pieces,
     flattened,
     side_by_side,
 )
+from jax_sgmc_data.sources.tables.finding import find
 from jax_sgmc_data.sources.tables.partitions import Partition, partitions_of
 from jax_sgmc_data.sources.tables.schema import (
     Kind,
@@ -28,14 +32,12 @@ from jax_sgmc_data.sources.tables.schema import (
     stand_in,
     unloadable,
 )
-from jax_sgmc_data.sources.tables.storage import Storage, StoredFile
 from jax_sgmc_data.workers.threads import usable_cores
 
-# A filesystem mostly waits, so more threads than cores pay.
-_WAITING_THREADS = 16
-# The most of a row group that one thread has open, as a bundle of its columns. In a filesystem,
-# each bundle costs a round trip.
-_BUNDLE_BYTES, _REMOTE_BUNDLE_BYTES = 2**22, 2**23
+# The most of a row group that one thread has open, as a bundle of its columns.
+_BUNDLE_BYTES = 2**22
+# A remote row group is fetched whole. This is what all threads together may hold of those.
+_FETCHED_BYTES = 2**26
 # However long a column is, pyarrow holds only its dictionary and a page, each about 1 MB.
 _OPEN_COLUMN_BYTES = 2**21
 _STREAM_BUFFER_BYTES = 2**19
@@ -82,12 +84,14 @@ class ParquetFile:
         footer_bytes: About how much memory it holds.
     """
 
-    def __init__(self, stored: StoredFile, partitions: dict[Path, Partition]) -> None:
+    def __init__(self, stored: File, partitions: dict[Path, Partition]) -> None:
         import pyarrow.parquet as pq
 
         self.name, self.stored = stored.name, stored
         advice = f"It is damaged, unfinished or of another format. {OTHER_READERS}"
-        with self._opened(advice) as file:
+        with self._opened(
+            advice, [(max(0, stored.size - 2**16), 2**16)] if stored.size else []
+        ) as file:
             reader = pq.ParquetFile(file)
             self._metadata, schema = reader.metadata, reader.schema_arrow
             groups = list(map(self._metadata.row_group, range(self._metadata.num_row_groups)))
@@ -123,20 +127,18 @@ class ParquetFile:
             for group, _ in groups
         ]
 
-    def pieces(
-        self, group: int, bundles: Sequence[Bundle], stop: int | None, is_local: bool
-    ) -> Pieces:
-        """`Catalog.pieces` for one of this file's row groups."""
+    def pieces(self, group: int, bundles: Sequence[Bundle], stop: int | None) -> Pieces:
+        """`pieces` for one of this file's row groups."""
         import pyarrow.parquet as pq
 
         stop = self.group_rows[group] if stop is None else stop
         streams = any(bundle.streams for bundle in bundles)
-        with self._opened("It is damaged.") as file:
+        leaves = [leaf for bundle in bundles for leaf in bundle.leaves]
+        with self._opened("It is damaged.", self._extents(group, leaves)) as file:
             reader = pq.ParquetFile(
                 file,
                 metadata=self._metadata,
-                # Fetching whole columns ahead saves round trips, but only small ones fit.
-                pre_buffer=not is_local and not streams,
+                pre_buffer=False,
                 buffer_size=_STREAM_BUFFER_BYTES * streams,
                 page_checksum_verification=True,
             )
@@ -150,11 +152,23 @@ class ParquetFile:
                     yield start, self._piece(columns, count, bundle.leaves)
                     start += count
 
+    def stored_bytes(self) -> int:
+        """About what its largest row group takes in the file."""
+        return self.stored.size * max(self.group_rows, default=0) // max(1, sum(self.group_rows))
+
+    def _column_numbers(self, leaves: Sequence[Leaf]) -> list[int]:
+        owns = [stand_in(x.path, self.leaves) for x in leaves if x.path not in self._partitions]
+        return [self._numbers[own.path] for own in owns if own]
+
+    def _extents(self, group: int, leaves: Sequence[Leaf]) -> Iterator[tuple[int, int]]:
+        """The offset and size of each leaf's part of a row group."""
+        for chunk in map(self._metadata.row_group(group).column, self._column_numbers(leaves)):
+            offsets = chunk.dictionary_page_offset, chunk.data_page_offset
+            yield min(filter(None, offsets)), chunk.total_compressed_size
+
     def _batches(self, reader: Any, group: int, bundle: Bundle) -> Iterator[tuple[int, Any]]:
         """The length of each piece, and the Arrow arrays of its stored columns."""
-        stored = [leaf for leaf in bundle.leaves if leaf.path not in self._partitions]
-        owns = [stand_in(leaf.path, self.leaves) for leaf in stored]
-        names = [self._metadata.schema.column(self._numbers[own.path]).path for own in owns if own]
+        names = [self._metadata.schema.column(x).path for x in self._column_numbers(bundle.leaves)]
         rows = self.group_rows[group]
         if not names:
             for start in range(0, rows, bundle.piece_rows):
@@ -173,15 +187,22 @@ class ParquetFile:
         return flattened(columns, leaves)
 
     @contextlib.contextmanager
-    def _opened(self, advice: str) -> Iterator[Any]:
+    def _opened(self, advice: str, wanted: Iterable[tuple[int, int]]) -> Iterator[Any]:
+        """The file, for one read, so that any number of them take no descriptors."""
         import pyarrow as pa
 
-        with self.stored.opened() as file:
+        stored = self.stored
+        with contextlib.ExitStack() as stack:
+            if isinstance(stored, RemoteFile):
+                file = stored.stream(list(wanted))
+            else:
+                stack.enter_context(stored.unchanged("from_parquet"))
+                file = stack.enter_context(pa.fs.LocalFileSystem().open_input_file(stored.path))
             try:
                 yield file
+            except (MemoryError, ConnectionError):
+                raise
             except (pa.ArrowException, OSError, ValueError) as error:
-                if isinstance(error, MemoryError):
-                    raise
                 reason = str(error).strip().rstrip(".")
                 raise OSError(
                     f"{self.name} cannot be read as Parquet: {reason}. {advice}"
@@ -196,10 +217,8 @@ class RowGroup(NamedTuple):
     rows: int
 
 
-class ParquetCatalog(Catalog):
+class ParquetCatalog(ColumnCatalog):
     """What `from_parquet` finds at `paths`. Making one reads the footers, and nothing else.
-
-    `entries()` lists the columns.
 
     Attributes:
         files: In the order of their rows.
@@ -208,35 +227,45 @@ class ParquetCatalog(Catalog):
 
     def __init__(self, paths: Any, filesystem: Any = None) -> None:
         import_extra("pyarrow.parquet", "parquet", "from_parquet")
-        storage = Storage(filesystem)
-        self.is_local = storage.is_local
-        self.threads = usable_cores() if storage.is_local else _WAITING_THREADS
-        found = storage.find(paths)
+        found = find(paths, filesystem)
+        self.is_local = all(type(each.place) is Place for each in found)
+        self.threads = usable_cores() if self.is_local else WAITING_THREADS
         partitions = partitions_of(found)
         opened: dict[int, ParquetFile] = {}
 
         def read_footer(i: int) -> None:
-            opened[i] = ParquetFile(StoredFile(storage, found[i].path), partitions[i])
+            opened[i] = ParquetFile(found[i].place.file(), partitions[i])
 
         side_by_side(read_footer, range(len(found)), self.threads)
         self.files = [opened[i] for i in range(len(found))]
-        more = f" and {len(found) - 1} more file(s)" if found[1:] else ""
-        self.name = found[0].path + more
+        if not self.is_local:
+            largest = max(1, *(file.stored_bytes() for file in self.files))
+            self.threads = min(WAITING_THREADS, max(2, _FETCHED_BYTES // largest))
         self.row_groups = [
             RowGroup(file, number, rows)
             for file in self.files
             for number, rows in enumerate(file.group_rows)
             if rows
         ]
-        self.starts = np.cumsum([0, *(group.rows for group in self.row_groups)])
         # A writer has to guess the types of a file without rows, so those have no say.
         with_rows = [file for file in self.files if any(file.group_rows)] or self.files[:1]
-        self.leaves = lined_up({file.name: file.leaves for file in with_rows})
+        super().__init__(
+            self.files[0].name + f" and {len(found) - 1} more file(s)" * (len(found) > 1),
+            lined_up({file.name: file.leaves for file in with_rows}),
+            np.cumsum([0, *(group.rows for group in self.row_groups)]),
+        )
         self._chunks: dict[Path, list[ColumnChunk]] = {}
 
     def pieces(self, group: int, leaves: Sequence[Leaf], stop: int | None = None) -> Pieces:
         file, number, _ = self.row_groups[group]
-        return file.pieces(number, self._bundles(group, leaves), stop, self.is_local)
+        return file.pieces(number, self._bundles(group, leaves), stop)
+
+    @contextlib.contextmanager
+    def unchanged(self, groups: Iterable[int]) -> Iterator[None]:
+        """Checks the files of some groups, once for a whole read of them."""
+        files = {self.row_groups[group].file.stored for group in groups}
+        with unchanged(files, "from_parquet"):
+            yield
 
     def counts(self, leaf: Leaf) -> Counts:
         chunks = self._chunks_of(leaf)
@@ -252,8 +281,10 @@ class ParquetCatalog(Catalog):
                 by_type.setdefault(chunk.extremes.dtype, []).append(chunk.extremes)
         return [np.concatenate(arrays) for arrays in by_type.values()]
 
-    def compression(self, leaf: Leaf) -> tuple[str, ...]:
-        return tuple(sorted({chunk.compression for chunk in self._chunks_of(leaf)} - {""}))
+    def storage(self, leaf: Leaf) -> Storage:
+        codecs = {chunk.compression for chunk in self._chunks_of(leaf)} - {"", "uncompressed"}
+        longest = int(np.diff(self.starts).max(initial=0))
+        return Storage((), (longest,) if longest else None, tuple(sorted(codecs)))
 
     def labels(self, leaves: Sequence[Leaf]) -> dict[Path, tuple[Any, ...]]:
         for leaf in leaves:
@@ -286,7 +317,7 @@ class ParquetCatalog(Catalog):
 
     def _bundles(self, group: int, leaves: Sequence[Leaf]) -> list[Bundle]:
         """Each open column holds buffers, so a wide row group is read a few columns at a time."""
-        most = _BUNDLE_BYTES if self.is_local else _REMOTE_BUNDLE_BYTES
+        most = _BUNDLE_BYTES
         rows = self.row_groups[group].rows
         runs: list[list[Leaf]] = []
         sizes: list[int] = []

@@ -8,10 +8,10 @@ import urllib.parse
 from collections.abc import Sequence
 from typing import Any
 
+from jax_sgmc_data.sources.tables.finding import Found
 from jax_sgmc_data.sources.tables.schema import Leaf, Path, leaves_of
-from jax_sgmc_data.sources.tables.storage import Found
 
-_NULL = "__HIVE_DEFAULT_PARTITION__"
+_NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL")  # DuckDB writes the second.
 # Numbers as writers print them. Arrow alone would also take ids such as 0x10 and 12e4.
 _INTEGER = re.compile(r"-?\d+")
 _FLOAT = re.compile(r"-?(\d+(\.\d+)?|\d(\.\d+)?e[-+]?\d+|inf(inity)?|nan)", re.IGNORECASE)
@@ -38,10 +38,10 @@ def partitions_of(files: Sequence[Found]) -> list[dict[Path, Partition]]:
     texts: dict[str, dict[int, str | None]] = {}
     below = set()
     for number, file in enumerate(files):
-        for depth, folder in enumerate(file.path.split("/")[:-1]):
+        for depth, folder in enumerate(file.place.path.split("/")[:-1]):
             name, equals, text = map(urllib.parse.unquote, folder.partition("="))
             if name and equals:
-                texts.setdefault(name, {})[number] = None if text == _NULL else text
+                texts.setdefault(name, {})[number] = None if text in _NULLS else text
                 if depth >= shared:
                     below.add(name)
     found: list[dict[Path, Partition]] = [{} for _ in files]

@@ -10,6 +10,11 @@ from typing import Any
 import numpy as np
 
 from jax_sgmc_data.sources.arrow import is_list, is_text, number_type, tensor_shape
+from jax_sgmc_data.sources.catalog.agreement import common_type
+from jax_sgmc_data.sources.catalog.conventions import text
+from jax_sgmc_data.sources.catalog.entries import Fault, Problem
+from jax_sgmc_data.sources.catalog.meaning import units
+from jax_sgmc_data.sources.legends import same_units
 
 Path = tuple[str, ...]
 """A column's name, and then the name of a member for each struct within it."""
@@ -32,10 +37,9 @@ class Leaf:
         stored_as: The Arrow type of its values, in words.
         dtype: The type of its numbers, or of its codes.
         shape: The length of its lists at each depth, or None where the type does not fix it.
-        problem: Why it cannot be loaded, as the rest of a sentence that starts with its name.
-        is_ordered: Whether it is a categorical whose labels have an order.
+                is_ordered: Whether it is a categorical whose labels have an order.
         hidden: Whether it is loaded only by name, since it is not really part of the data.
-        conflict: Whether files disagree on a column of numbers, for which a warning is too little.
+        orders: Its labels in their order, as the schema of each file states them, if it does.
     """
 
     path: Path
@@ -43,10 +47,11 @@ class Leaf:
     stored_as: str = ""
     dtype: np.dtype | None = None
     shape: tuple[int | None, ...] = ()
-    problem: str = ""
+    problem: Problem | None = None
     is_ordered: bool = False
     hidden: bool = False
-    conflict: bool = False
+    orders: frozenset[tuple[str, ...]] = frozenset()
+    units: str = ""
 
     @property
     def name(self) -> str:
@@ -65,7 +70,7 @@ def leaves_of(schema: Any) -> Iterator[tuple[Leaf, int]]:
 
 def unloadable(path: Path, problem: str, hidden: bool = False) -> Leaf:
     """A leaf that is there only to say why it cannot be loaded."""
-    return Leaf(path, Kind.OTHER, problem=problem, hidden=hidden)
+    return Leaf(path, Kind.OTHER, problem=Problem(Fault.TYPE, problem), hidden=hidden)
 
 
 def lined_up(files: Mapping[str, Mapping[Path, Leaf]]) -> dict[Path, Leaf]:
@@ -98,7 +103,8 @@ def _walk(field: Any, kind: Any, path: Path, shape: tuple[Any, ...]) -> Iterator
 
     types = pa.types
     # An extension whose package has not been imported shows only in the field's metadata.
-    unknown = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
+    notes = {key.decode(errors="replace"): x for key, x in (field.metadata or {}).items()}
+    unknown = text(notes, "ARROW:extension:name")
     if getattr(kind, "extension_name", unknown) == "pandas.period":
         yield unloadable(path, "holds periods, which JAX cannot. Convert them to numbers"), 1
     elif isinstance(kind, pa.FixedShapeTensorType):
@@ -118,18 +124,32 @@ def _walk(field: Any, kind: Any, path: Path, shape: tuple[Any, ...]) -> Iterator
     elif types.is_struct(kind):
         yield from ((leaf, width) for _, leaf, width in _members(kind, path, shape))
     elif types.is_null(kind):
-        problem = "holds only nulls. Leave it out with fields="
-        yield Leaf(path, Kind.NULLS, "null", None, shape, problem), 1
+        yield (
+            Leaf(path, Kind.NULLS, "null", None, shape, Problem(Fault.TYPE, "holds only nulls")),
+            1,
+        )
     elif (dtype := number_type(kind)) is not None:
-        yield Leaf(path, Kind.NUMBERS, str(kind), dtype, shape), 1
+        yield Leaf(path, Kind.NUMBERS, str(kind), dtype, shape, units=units(notes)), 1
     elif types.is_dictionary(kind) or is_text(kind) or _is_bytes(kind):
-        ordered = getattr(kind, "ordered", False)
-        yield Leaf(path, Kind.TEXT, str(kind), np.dtype(np.int32), shape, is_ordered=ordered), 1
+        leaf = Leaf(path, Kind.TEXT, str(kind), np.dtype(np.int32), shape)
+        if stated := notes.get("_PL_ENUM_VALUES2"):
+            yield dataclasses.replace(leaf, orders=frozenset([tuple(_enum_labels(stated))])), 1
+        else:
+            yield dataclasses.replace(leaf, is_ordered=getattr(kind, "ordered", False)), 1
     else:
         problem = f"holds values of type {kind}, which JAX cannot. Convert them to numbers"
         children = [kind.field(i) for i in range(kind.num_fields)]
         width = sum(each[2] for each in _members(children, (), ()))
-        yield Leaf(path, Kind.OTHER, str(kind), problem=problem), width or 1
+        yield Leaf(path, Kind.OTHER, str(kind), problem=Problem(Fault.TYPE, problem)), width or 1
+
+
+def _enum_labels(stated: bytes) -> Iterator[str]:
+    """Polars writes each label of an `Enum` after its length and a semicolon."""
+    start = 0
+    while start < len(stated):
+        end = stated.index(b";", start) + 1
+        start = end + int(stated[start : end - 1])
+        yield stated[end:start].decode()
 
 
 def _is_bytes(kind: Any) -> bool:
@@ -147,9 +167,10 @@ def _in_all_files(path: Path, files: Mapping[str, Mapping[Path, Leaf]]) -> Leaf:
     )
 
     def conflict(finding: str) -> Leaf:
-        problem = f"{finding}. Leave out the column with fields=, or one of the files"
-        numbers = any(leaf.kind is Kind.NUMBERS for leaf in typed.values())
-        return dataclasses.replace(merged, problem=problem, conflict=numbers)
+        # For a column of numbers, a warning would be too little.
+        has_numbers = any(leaf.kind is Kind.NUMBERS for leaf in typed.values())
+        problem = Problem(Fault.BROKEN if has_numbers else Fault.TYPE, finding)
+        return dataclasses.replace(merged, problem=problem)
 
     for file, leaf in found.items():
         if leaf is None:
@@ -159,8 +180,12 @@ def _in_all_files(path: Path, files: Mapping[str, Mapping[Path, Leaf]]) -> Leaf:
         if not _can_merge(merged, leaf):
             was = typed.get(origin, merged)
             return conflict(f"holds {_show(leaf)} in {file}, but {_show(was)} in {origin}")
+        if not same_units(merged.units, leaf.units):
+            return conflict(f"has units={leaf.units!r} in {file}, but {merged.units!r} before")
         merged = dataclasses.replace(
             merged,
+            units=merged.units or leaf.units,
+            orders=merged.orders | leaf.orders,
             dtype=merged.dtype if leaf.dtype is None else np.result_type(merged.dtype, leaf.dtype),
             shape=tuple(
                 a if a == b else None for a, b in zip(merged.shape, leaf.shape, strict=True)
@@ -173,12 +198,11 @@ def _in_all_files(path: Path, files: Mapping[str, Mapping[Path, Leaf]]) -> Leaf:
 def _can_merge(one: Leaf, other: Leaf) -> bool:
     if (one.kind, len(one.shape)) != (other.kind, len(other.shape)):
         return False
-    if one.dtype is None or other.dtype is None:
-        return True
-    kinds = {one.dtype.kind, other.dtype.kind}
-    if kinds == {"i", "u"}:  # No integer type holds both int64 and uint64.
-        return np.result_type(one.dtype, other.dtype).kind == "i"
-    return "b" not in kinds or len(kinds) == 1
+    return (
+        one.dtype is None
+        or other.dtype is None
+        or common_type([one.dtype, other.dtype]) is not None
+    )
 
 
 def _show(leaf: Leaf) -> str:

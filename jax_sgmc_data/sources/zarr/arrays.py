@@ -10,13 +10,15 @@ from jax_sgmc_data.base.fields import native, row_bytes, unsupported
 from jax_sgmc_data.sources.chunked import Chunked
 from jax_sgmc_data.sources.chunked_column import ChunkedColumn
 from jax_sgmc_data.sources.columns import Column
+from jax_sgmc_data.sources.remote import WAITING_THREADS
 from jax_sgmc_data.sources.zarr.stores import Location, Region, locate
 from jax_sgmc_data.workers.threads import usable_cores
 
 # A thread mostly waits, for the store or for the threads of the library that decodes. So there are
 # more of them than cores, as long as the chunks that they hold stay small.
-_MOST_THREADS = 16
 _BYTES_IN_TRANSIT = 2**23
+
+UNEVEN_CHUNKS = "has chunks of several sizes, which cannot be read here. Save it with regular ones"
 
 
 class ZarrChunks(Chunked):
@@ -36,7 +38,7 @@ class ZarrChunks(Chunked):
         starts = np.append(np.arange(0, length, max(1, step)), length)
         super().__init__(self._stored.name, spec, starts)
         self._largest = max(1, (self.chunk_rows or 0) * row_bytes(spec))
-        self.threads = max(usable_cores(), min(_MOST_THREADS, _BYTES_IN_TRANSIT // self._largest))
+        self.threads = max(usable_cores(), min(WAITING_THREADS, _BYTES_IN_TRANSIT // self._largest))
 
     def decode(self, chunk: int) -> np.ndarray:
         values = self._read(chunk, tuple(slice(0, length) for length in self.spec.shape))
@@ -63,6 +65,15 @@ class ZarrChunks(Chunked):
         return np.moveaxis(self._stored.read((*piece[:axis], rows, *piece[axis:])), axis, 0)
 
 
+def why_unreadable(array: Any) -> str | None:
+    """What keeps an array from being read, as the rest of a sentence about it."""
+    try:
+        _ = array.chunks, array.shards
+    except (NotImplementedError, AttributeError):
+        return UNEVEN_CHUNKS
+    return None
+
+
 def zarr_column(name: str, array: Any) -> Column:
     """The rows of a `zarr.Array`, left in its store."""
     if kind := unsupported(array.dtype) or ("a scalar" * (not array.shape)):
@@ -70,6 +81,8 @@ def zarr_column(name: str, array: Any) -> Column:
             f"{name} holds {kind}, but a field needs numbers for each row. Leave it out. Text "
             "comes as codes if you name it in from_zarr's fields."
         )
+    if reason := why_unreadable(array):
+        raise ValueError(f"{name} {reason}.")
     location = locate(array)
     if location.is_on_disk and (array := location.node(array.path)) is None:
         raise FileNotFoundError(f"{name} is no longer in {location.name}.")

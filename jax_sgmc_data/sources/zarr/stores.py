@@ -14,14 +14,16 @@ import os
 import posixpath
 import zipfile
 import zlib
-from collections.abc import AsyncIterator, Container, Iterator
+from collections.abc import AsyncIterator, Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
 
 from jax_sgmc_data.base.extras import import_extra
 from jax_sgmc_data.base.log import log
-from jax_sgmc_data.sources.files import OTHER_READERS, File, expand_paths
+from jax_sgmc_data.base.retries import retried
+from jax_sgmc_data.sources.files import OTHER_READERS, File
+from jax_sgmc_data.sources.places import Place, RemotePlace, each_match, places
 from jax_sgmc_data.sources.stamps import check_stamp, stamp
 
 Region = tuple[slice, ...]
@@ -37,13 +39,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _zarr() -> Any:
-    zarr = import_extra("zarr", "zarr", "from_zarr")
-    if not hasattr(zarr, "AsyncArray"):
-        raise ImportError(
-            f"from_zarr needs zarr 3, which also reads stores of version 2, but found zarr "
-            f"{zarr.__version__}. Install it with pip install -U 'jax-sgmc-data[zarr]'."
-        )
-    return zarr
+    return import_extra("zarr", "zarr", "from_zarr")
 
 
 def is_zarr_array(value: Any) -> bool:
@@ -83,13 +79,29 @@ class Location:
         open_group = functools.partial(zarr.open_group, use_consolidated=False)
         for open_as in (zarr.open_array, open_group):
             with contextlib.suppress(*absent):
-                return open_as(place, mode="r")
+                return retried(self.name, functools.partial(open_as, place, mode="r"))
         return None
 
     def children(self, path: str) -> list[str]:
         """The names of what may be groups and arrays in the group at `path`."""
-        names = {name.strip("/") for name in _listed(self.store.list_dir(path))}
+        names = {name.strip("/") for name in _listed(self.name, self.store.list_dir, path)}
+        if not names and not self.is_on_disk:  # A plain web server lists nothing.
+            paths = [posixpath.split(each) for each in self._consolidated]
+            names = {name for parent, name in paths if parent == path}
         return sorted(names - {"", ".zattrs", ".zmetadata", *_METADATA})
+
+    def stored_chunks(self, array: Any) -> float:
+        """How many chunks of an array the store has, or NaN if it does not tell."""
+        tells = self.is_on_disk or _listed(self.name, self.store.list_dir, array.path, 1)
+        return retried(self.name, lambda: array.nchunks_initialized) if tells else np.nan
+
+    @functools.cached_property
+    def _consolidated(self) -> list[str]:
+        """The paths that the consolidated metadata knows."""
+        place = _zarr().storage.StorePath(self.store, self.path)
+        group = retried(self.name, lambda: _zarr().open_group(place, mode="r"))
+        known = getattr(group.metadata.consolidated_metadata, "flattened_metadata", ())
+        return [posixpath.join(self.path, path) for path in known]
 
     def stored(self, array: Any) -> "Stored":
         """The reader of one of this store's arrays."""
@@ -99,23 +111,23 @@ class Location:
         return (_InFolder if self.is_on_disk else _InAnyStore)(name, array)
 
 
-def locate_all(stores: Any) -> Iterator[Location]:
+def locate_all(stores: Any, filesystem: Any = None) -> Iterator[Location]:
     """Each store that an argument of `from_zarr` stands for."""
 
     def is_open(item: Any) -> bool:
-        is_url = isinstance(item, str) and "://" in item
-        return is_url or hasattr(item, "store_path") or hasattr(item, "supports_listing")
+        return hasattr(item, "store_path") or hasattr(item, "supports_listing")
 
-    return map(locate, expand_paths(stores, "from_zarr", is_open))
+    return map(locate, each_match(places(stores, "from_zarr", filesystem, is_open)))
 
 
 def locate(item: Any) -> Location:
-    """Where a path, URL, store, group or array lies."""
+    """Where a `Place`, store, group or array lies."""
     storage = _zarr().storage
-    if isinstance(item, str) and "://" in item:
-        return Location(item, storage.FsspecStore.from_url(item, read_only=True))
-    if isinstance(item, str | os.PathLike):
-        return _on_disk(os.fspath(item))
+    if isinstance(item, RemotePlace):
+        mapper = item.filesystem.get_mapper(item.path)
+        return Location(item.name, storage.FsspecStore.from_mapper(mapper, read_only=True))
+    if isinstance(item, Place):
+        return _on_disk(item.path)
     store, path = (item.store, item.path) if hasattr(item, "store_path") else (item, "")
     # These are opened anew, since the caller may close them or change the working folder.
     if type(store) is storage.LocalStore:
@@ -151,16 +163,26 @@ def _open_zip(path: str) -> Any:
     return zarr.core.sync.sync(zarr.storage.ZipStore.open(path, mode="r"))
 
 
-def _listed(keys: AsyncIterator[str], most: int | None = None) -> list[str]:
+def _listed(
+    name: str, listing: Callable[[str], AsyncIterator[str]], path: str, most: int | None = None
+) -> list[str]:
+    """The keys that a store lists, or none if it does not list."""
+
     async def collect() -> list[str]:
         found = []
-        async for key in keys:
+        async for key in listing(path):
             found.append(key)
             if len(found) == most:
                 break
         return found
 
-    return _zarr().core.sync.sync(collect())
+    try:
+        return retried(name, lambda: _zarr().core.sync.sync(collect()))
+    except Exception as error:
+        is_refusal = getattr(error, "status", None) in (403, 405)
+        if is_refusal or isinstance(error, FileNotFoundError | NotImplementedError):
+            return []
+        raise
 
 
 class Stored(abc.ABC):
@@ -180,7 +202,9 @@ class Stored(abc.ABC):
     def read(self, region: Region) -> np.ndarray:
         """The values in `region`, which has a slice with both ends for each axis."""
         try:
-            values = np.asarray(self._decode(region))
+            values = np.asarray(retried(self.name, self._decode, region))
+        except ConnectionError:
+            raise
         except Exception as error:  # Each codec has errors of its own.
             self.check(region)
             where = ", ".join(f"{part.start}:{part.stop}" for part in region)
@@ -326,8 +350,8 @@ class _InAnyStore(Stored):
         self._checksums: dict[tuple[int, ...], int] = {}
         self._keys: set[str] = set()
         if array.store.supports_listing:
-            keys = array.store.list_prefix(array.path and f"{array.path}/")
-            self._keys = set(_listed(keys, _MOST_RECORDED))
+            prefix = array.path and f"{array.path}/"
+            self._keys = set(_listed(name, array.store.list_prefix, prefix, _MOST_RECORDED))
 
     def check(self, region: Region, values: np.ndarray | None = None) -> None:
         if values is None or values.dtype.kind in "OT":

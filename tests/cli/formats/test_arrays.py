@@ -166,7 +166,7 @@ def test_a_store_that_is_one_array(load):
 
 
 def test_zarr_chunks_beyond_the_memory_limit_are_shuffled_in_blocks(cli):
-    zarr.create_array("x.zarr", shape=(8000, 64), dtype="f4", chunks=(100, 16))
+    zarr.create_array("x.zarr", shape=(160_000, 64), dtype="f4", chunks=(100, 16))
     assert cli.report("inspect x.zarr --memory_limit=1MiB")["order"].startswith("BlockShuffle(100,")
 
 
@@ -199,7 +199,7 @@ def test_packed_numbers_are_read_through_xarray(load, name):
     assert list(found.left_out) == ["site"]
 
 
-@pytest.mark.parametrize("name", ["3.nc", "3.zarr"])
+@pytest.mark.parametrize("name", WRITERS)
 def test_their_copy_has_the_values(load, name):
     WRITERS[name](weather(), name, encoding=PACKED)
     found = load(f"convert {name} out.h5 --axis=1")
@@ -215,9 +215,9 @@ def test_the_order_of_equally_large_variables_does_not_choose_the_rows(load, nam
     assert "jsd.from_xarray(dataset, 'day'," in load("inspect a.nc").report["code"]
 
 
-def test_the_copy_of_netcdf_4_keeps_the_packing_and_says_so(cli):
+def test_a_raw_copy_keeps_the_packing(load):
     weather().to_netcdf("a.nc", encoding=PACKED)
-    assert "from_xarray" in cli.report("convert a.nc out.h5")["notes"][0]
+    assert load("convert a.nc out.h5 --raw").rows["rain"][1].tolist() == [4, -99, 6, 7]
     with h5py.File("out.h5") as file:
         assert (file["rain"][0].tolist(), file["rain"].attrs["scale_factor"]) == ([0, 1, 2, 3], 0.5)
 
@@ -240,13 +240,61 @@ def test_a_dimension_that_is_as_long_by_chance_is_left_out(load, line, name):
     assert found.left_out["site"] == "lies along 'site', but the fields lie along 'day'"
 
 
-def test_a_valid_range_is_pointed_out(cli):
+def test_a_value_outside_the_valid_range_is_not_copied(cli):
     with netCDF4.Dataset("a.nc", "w") as file:
         file.createDimension("row", 3)
         variable = file.createVariable("x", "i2", ("row",))
         variable.setncatts({"scale_factor": 0.5, "valid_max": np.int16(10)})
-        variable[:] = [1, 2, 3]
-    assert "does not apply the valid range of x" in " ".join(cli.report("inspect a.nc")["notes"])
+        variable[:] = [1, 5, 6]
+    assert "no value in row 2: it holds 6.0" in cli("convert a.nc out.h5")[2]
+    assert not os.path.exists("out.h5")
+
+
+@BOTH
+@pytest.mark.parametrize("beside", [{}, {"scale_factor": 0.5}])
+def test_the_zeros_of_zarr_2_are_values(load, line, beside):
+    root = zarr.open_group("a.zarr", mode="w", zarr_format=2)
+    for name, attributes in {"x": {}, "y": beside}.items():
+        array = root.create_array(name, data=np.float32([0, 1, 0, 3]) + (name == "y"))
+        array.attrs.update(_ARRAY_DIMENSIONS=["row"], **attributes)
+    found = load(line.format("a.zarr"))
+    assert found.rows["x"].tolist() == [0, 1, 0, 3]
+    assert found.rows["y"][3] == 4 * beside.get("scale_factor", 1)
+
+
+def test_numbers_that_only_the_user_can_convert_get_no_code(cli, load, write):
+    write("a.nwb", {"volts": np.int16([-65, -64])})
+    with h5py.File("a.nwb", "a") as file:
+        file["volts"].attrs["conversion"] = 0.001
+    report = cli.report("inspect a.nwb")
+    assert (report["code"], "--raw" in report["notes"][-1]) == (None, True)
+    assert "--raw" in cli.error("convert a.nwb out.h5")
+    assert load("inspect a.nwb --raw").rows["volts"].tolist() == [-65, -64]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"matrix": COUNTS, "row_attrs/length": X[:, 0], "col_attrs/age": X[:, 1]},
+        {"matrix": COUNTS[:3], "age": X[:, 1]},
+    ],
+    ids=["loom", "transposed"],
+)
+def test_an_axis_in_doubt_is_asked_for(cli, load, write, content):
+    write("a.h5", content)
+    report = cli.report("inspect a.h5")
+    assert (report["code"], "--axis" in report["notes"][-1]) == (None, True)
+    assert "--axis" in cli.error("convert a.h5 out.h5")
+    rows = load("inspect a.h5 --axis=-1").rows
+    assert_same(rows.pop("matrix"), content["matrix"].T)
+    assert_same(list(rows.values()), [X[:, 1]])
+
+
+def test_a_name_cannot_pass_for_code(cli, write):
+    write("a.h5", {"x\nimport os": X, "y\x1b[2J\nimport sys": X[:2]})
+    lines = cli.text("inspect a.h5").splitlines()
+    assert [line for line in lines if line.startswith("import")] == ["import jax_sgmc_data as jsd"]
+    assert all(line.isprintable() for line in lines)
 
 
 def test_what_cannot_be_read_points_elsewhere(cli):
@@ -259,17 +307,19 @@ def test_what_cannot_be_read_points_elsewhere(cli):
     assert "from_table(pandas.read_hdf('frame.h5'))" in " ".join(
         cli.text("inspect frame.h5").split()
     )
-    assert "from_zarr takes a URL" in cli.error("inspect memory://a.zarr")
-    assert "are for Parquet, CSV" in cli.error("inspect frame.h5 --missing=drop", status=2)
+    assert "from_zarr take a URL" in cli.error("inspect memory://a.zarr")
+    assert "are for CSV, Parquet" in cli.error("inspect frame.h5 --missing=drop", status=2)
     assert "convert writes HDF5" in cli.error("convert frame.h5 out.parquet")
 
 
-def test_times_that_count_from_the_start_of_each_file_are_not_joined(cli, load):
+@BOTH
+@pytest.mark.parametrize("name", WRITERS)
+def test_times_that_count_from_the_start_of_each_file_are_not_joined(cli, load, line, name):
     for year in (2020, 2021):
         days = pd.date_range(f"{year}-01-01", periods=2)
-        data = xarray.Dataset({"t": ("time", [year, year + 0.5])}, {"time": days})
-        data.to_netcdf(f"{year}.nc", format="NETCDF3_CLASSIC")
-    found = load("inspect 2020.nc 2021.nc")
-    assert_same(found.rows, {"t": np.array([2020, 2020.5, 2021, 2021.5])})
-    assert "days since 2021-01-01" in found.left_out["time"]
-    assert "days since 2021-01-01" in cli.error("inspect 2020.nc 2021.nc --fields=time,t")
+        WRITERS[name](
+            xarray.Dataset({"t": ("time", [year, year + 0.5])}, {"time": days}), f"{year}{name}"
+        )
+    line = line.format(f"2020{name} 2021{name}")
+    assert "days since 2021-01-01" in cli.error(line)
+    assert_same(load(f"{line} --fields=t").rows, {"t": np.array([2020, 2020.5, 2021, 2021.5])})

@@ -37,7 +37,7 @@ def test_molecules_are_set_end_to_end_with_masks(load, line):
     assert_same(found.rows["positions_mask"], np.arange(10) < atoms[:, None])
     assert_same(found.rows["numbers"], np.minimum(np.arange(10), atoms[:, None] - 1))
     assert found.rows["energy"].tolist() == [3, -3, 4, -4, 10, -10]
-    assert "holds strings" in found.left_out["smiles"]
+    assert "holds text" in found.left_out["smiles"]
 
 
 @BOTH

@@ -36,9 +36,12 @@ WRITERS = {
 
 @BOTH
 @pytest.mark.parametrize("writer", WRITERS)
-def test_nulls_are_masked_and_categories_become_codes(load, line, writer):
+def test_nulls_are_masked_only_if_asked_and_categories_become_codes(cli, load, line, writer):
     WRITERS[writer]()
-    found = load(line.format("a.parquet"))
+    report = cli.report("inspect a.parquet")
+    assert (report["rows"], report["code"]) == (60, None)
+    assert "--missing=drop" in cli.error("convert a.parquet out.h5")
+    found = load(line.format("a.parquet") + " --missing=mask")
     present = FRAME.dose.notna().to_numpy()
     assert_same(found.rows["dose_mask"], present)
     assert_same(found.rows["dose"][present], FRAME.dose[present].to_numpy())
@@ -100,13 +103,6 @@ def test_columns_of_every_shape_and_name(load, line):
     assert list(found.left_out) == list(odd)
 
 
-def test_rows_are_dropped_where_the_name_of_a_mask_is_taken(load):
-    pq.write_table(pa.table({"x": [1, None, 3], "x_mask": [4, 5, 6]}), "a.parquet")
-    found = load("inspect a.parquet")
-    assert found.rows["x_mask"].tolist() == [4, 6]
-    assert "left out, 1 in all" in found.notes
-
-
 @pytest.mark.parametrize(
     ("labels", "is_enum"),
     [
@@ -144,9 +140,9 @@ def test_metadata_becomes_attributes(cli):
 
 
 def test_row_groups_beyond_the_memory_limit_are_shuffled_in_blocks(load):
-    pq.write_table(pa.table({"x": np.arange(400_000.0)}), "a.parquet", row_group_size=5000)
+    pq.write_table(pa.table({"x": np.arange(4_000_000.0)}), "a.parquet", row_group_size=5000)
     assert (
-        load("inspect a.parquet --memory_limit=2MiB")
+        load("inspect a.parquet --memory_limit=1MiB")
         .report["order"]
         .startswith("BlockShuffle(5000,")
     )
@@ -155,9 +151,9 @@ def test_row_groups_beyond_the_memory_limit_are_shuffled_in_blocks(load):
 @pytest.mark.slow
 def test_parquet_is_timed(load):
     WRITERS["pandas"]()
-    found = load("bench a.parquet --seconds=0.01")
+    found = load("bench a.parquet --seconds=0.01 --missing=drop")
     assert all(trial["rows_per_second"] for trial in found.report["trials"])
-    assert found.decoded("site") == list(FRAME.site)
+    assert found.decoded("site") == list(FRAME.dropna().site)
 
 
 def test_an_empty_or_damaged_parquet_file(cli):
@@ -166,86 +162,3 @@ def test_an_empty_or_damaged_parquet_file(cli):
     WRITERS["pandas"]()
     os.truncate("a.parquet", 500)
     assert "a.parquet cannot be read as Parquet" in cli.error("inspect a.parquet")
-
-
-@pytest.mark.parametrize(
-    ("name", "separator"), [("a.csv", ","), ("a.CSV", ";"), ("a.tsv", "\t"), ("a.tsv.gz", "\t")]
-)
-def test_the_recipe_for_text_gives_every_row(cli, load, name, separator):
-    FRAME[:20].assign(blank=None).to_csv(name, sep=separator, index=False)
-    found = load(f"inspect {name}")
-    assert (found.report["rows"], found.report["fields"]) == (None, [])
-    assert found.decoded("site") == list(FRAME.site[:20])
-    assert_same(found.rows["dose_mask"], FRAME.dose[:20].notna().to_numpy())
-    assert cli.text(f"inspect {name}").startswith(f"{name}: a table of text")
-
-
-def test_text_takes_flags_and_several_files_but_is_never_parsed(cli, load):
-    FRAME[:30].to_csv("part2.csv", index=False)
-    FRAME[30:].to_csv("part10.csv", index=False)
-    found = load("inspect part*.csv --fields=age,dose --missing=drop")
-    assert_same(found.rows["age"], FRAME.dropna().age.to_numpy())
-    for line in ("bench part2.csv", "convert part2.csv out.h5"):
-        assert "jsd.from_table(pd.read_csv('part2.csv'))" in cli.error(line)
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "id,dose,site\r\n20000001,0.5,b\r\n2,1.25,a\r\n",
-        "\ufeffid, dose , site\n20000001, 0.5, b\n2, 1.25, a",
-        "id;dose;site\n20000001;0,5;b\n2;1,25;a\n",
-        "sep=;\nid;dose;site\n20000001;0.5;b\n2;1.25;a\n",
-        "Trial 4,,\n,,\nid,dose,site\n20000001,0.5,b\n,,\n2,1.25,a\n,,\n",
-        "id,dose,site\n20000001,0.5,b,\n2,1.25,a,\n",
-    ],
-)
-@pytest.mark.parametrize("copies", [1, 2])
-def test_text_as_people_save_it_gives_the_same_rows(load, content, copies):
-    for copy in range(copies):
-        pathlib.Path(f"{copy}.csv").write_bytes(content.encode())
-    found = load("inspect *.csv")
-    assert_same(found.rows["id"], np.array([20000001, 2] * copies))
-    assert_same(found.rows["dose"], np.array([0.5, 1.25] * copies))
-    assert found.decoded("site") == ["b", "a"] * copies
-
-
-@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz"])
-def test_compressed_text_is_looked_at_too(cli, load, suffix):
-    name = f"a.csv.{suffix}"
-    pd.DataFrame({"a": [1.5, 2.5], "b": [2, 3]}).to_csv(name, sep=";", decimal=",", index=False)
-    assert load(f"inspect {name}").rows["a"].tolist() == [1.5, 2.5]
-    pathlib.Path(name).write_bytes(pathlib.Path(name).read_bytes()[:20])
-    assert f"{name} cannot be read" in cli.error(f"inspect {name}")
-
-
-def test_text_that_is_not_looked_at_says_so(cli):
-    FRAME.to_csv("a.csv.zip", sep=";")
-    assert "takes ',' for its separator" in cli("inspect a.csv.zip")[2]
-
-
-def test_semicolons_win_over_the_commas_of_names_and_numbers(load):
-    pathlib.Path("a.csv").write_text("dose (mg, daily);age\n1,5;2\n3,5;4\n")
-    assert load("inspect a.csv").rows["dose (mg, daily)"].tolist() == [1.5, 3.5]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("1,0.5\n2,1.5\n", "takes ['1', '0.5'] in a.csv for the names"),
-        ("site,n\na,1\nb,2\nTotal,3\n", "starts with 'Total'"),
-        ("dose\n0,5\n1,5\n", "more cells than ['dose']"),
-        ('n\ttext\n1\t"so\n2\tit\n3\tis"\n4\tnow\n', "quoting=3"),
-    ],
-)
-def test_a_doubtful_line_of_text_gives_a_warning(cli, content, message):
-    pathlib.Path("a.csv").write_text(content)
-    assert message in cli("inspect a.csv")[2]
-
-
-def test_text_that_one_recipe_cannot_read_is_refused(cli):
-    for name, content in {"a": "x,y\n1,2\n", "b": "x;y\n1;2\n", "c": "x,y\n", "d": ""}.items():
-        pathlib.Path(f"{name}.csv").write_text(content)
-    assert "{'sep': ';'} for b.csv" in cli.error("inspect a.csv b.csv")
-    assert "has no rows" in cli.error("inspect c.csv")
-    assert "has no rows" in cli.error("inspect d.csv")

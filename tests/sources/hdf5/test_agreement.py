@@ -70,7 +70,7 @@ def test_other_columns_are_refused_unless_one_file_names_none(paths, format):
 def test_times_in_other_units_are_refused(paths, format):
     for path, unit in zip(paths, ("s", "ns"), strict=True):
         pd.DataFrame({"t": np.array([1, 2], f"M8[{unit}]")}).to_hdf(path, key="df", format=format)
-    with pytest.raises(ValueError, match=r"datetime64\[ns\], but in .*a\.h5 it is datetime64\[s\]"):
+    with pytest.raises(ValueError, match=r"datetime64\[ns\]', but .*a\.h5.* 'datetime64\[s\]"):
         jsd.from_hdf5(paths, BLOCKS[format])
 
 
@@ -106,13 +106,14 @@ def test_codes_that_already_agree_stay_as_they_are(paths):
     assert jsd.concatenate(parts).categories == data.categories
 
 
-def test_codes_that_a_map_has_made_agree_can_be_concatenated(paths):
+def test_codes_that_recode_has_made_agree_can_be_concatenated(paths):
     write_cells(paths[0], pd.Categorical(["T", "B"], ["T", "B"]))
     write_cells(paths[1], pd.Categorical(["T", "B"], ["B", "T"]))
     first, second = (jsd.from_hdf5(path, "obs/kind/codes") for path in paths)
-    with pytest.warns(UserWarning, match="Unless the parts' maps renumber"):
-        data = jsd.concatenate([first, second.map(lambda code: 1 - code)])
-    assert (everything(data).tolist(), data.categories) == ([0, 1, 0, 1], {})
+    with pytest.raises(ValueError, match="Renumber the parts alike with recode"):
+        jsd.concatenate([first, second.map(lambda code: 1 - code)])
+    data = jsd.concatenate([first, second.recode(first.categories)])
+    assert (everything(data).tolist(), data.categories) == ([0, 1, 0, 1], {"": ["T", "B"]})
 
 
 def test_a_missing_category_stays_minus_one_or_is_refused(paths):
@@ -120,7 +121,7 @@ def test_a_missing_category_stays_minus_one_or_is_refused(paths):
     write_cells(paths[1], pd.Categorical([None, "B"]))
     data = jsd.from_hdf5(paths, {"kind": "obs/kind/codes"})
     assert labels_of_rows(data, "kind") == ["T", None, None, "B"]
-    with pytest.raises(ValueError, match=r"a\.h5:/obs/kind is missing in 1 rows, first in row 1"):
+    with pytest.raises(ValueError, match=r"a\.h5:/obs/kind has 1 missing .* first in row 1"):
         jsd.from_hdf5(paths, ["obs/kind"])
 
 
@@ -199,10 +200,9 @@ def test_numbers_that_are_packed_differently_are_refused(paths, attributes):
     write_map(paths[0], MAP, scale_factor=0.1)
     write_map(paths[1], MAP, **attributes)
     with pytest.raises(ValueError, match="their numbers mean different things"):
-        jsd.from_hdf5(paths, "t")
+        jsd.from_hdf5(paths, "t", raw=True)
     write_map(paths[1], MAP, scale_factor=np.float32(0.1), add_offset=0)
-    with pytest.warns(UserWarning, match="does not apply"):
-        assert len(jsd.from_hdf5(paths, "t")) == 6
+    assert len(jsd.from_hdf5(paths, "t", raw=True)) == 6
 
 
 def test_coordinates_line_up_and_tiles_are_left_alone(paths):
@@ -215,10 +215,10 @@ def test_coordinates_line_up_and_tiles_are_left_alone(paths):
         jsd.from_hdf5(paths, "t")
 
 
-def test_other_units_get_a_warning(paths):
+def test_other_units_are_refused(paths):
     write_map(paths[0], MAP, units="seconds since 2000-01-01")
     write_map(paths[1], MAP, units="s since 2000-01-01 00:00:00")
     jsd.from_hdf5(paths, "t")
     write_map(paths[1], MAP, units="seconds since 2001-01-01")
-    with pytest.warns(UserWarning, match=r"b\.h5:/t has units='seconds since 2001-01-01'"):
+    with pytest.raises(ValueError, match=r"b\.h5:/t has units='seconds since 2001-01-01'"):
         jsd.from_hdf5(paths, "t")

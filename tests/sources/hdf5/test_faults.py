@@ -43,12 +43,11 @@ def mixed(path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"fields": ["imges"]}, r"data\.h5 has no dataset '/imges'\. Did you mean 'images'\?"),
+        ({"fields": ["imges"]}, r"data\.h5 has no dataset 'imges'\. Did you mean 'images'\?"),
         ({"fields": ["labels"]}, "Did you mean 'train/labels'"),
-        ({"fields": ["images/x"]}, "no dataset '/images/x'"),
+        ({"fields": ["images/x"]}, "no dataset 'images/x'"),
         ({"group": "trian"}, r"data\.h5 has no group '/trian'\. Did you mean 'train'"),
-        ({"fields": ["images", "short"]}, r"data\.h5:/short has 3 rows, but /images has 400"),
-        ({"fields": ["name"]}, r"data\.h5:/name holds strings"),
+        ({"fields": ["images", "short"]}, r"data\.h5:/short has 3 rows, but images has 400"),
         ({"fields": ["pointers"]}, r"data\.h5:/pointers holds references"),
         ({"fields": ["ragged"]}, r"data\.h5:/ragged holds rows of different lengths"),
         ({"fields": ["rate"]}, r"data\.h5:/rate is a scalar"),
@@ -70,7 +69,7 @@ def test_a_group_that_is_no_table_lists_its_datasets_and_the_fields_that_work(mi
     assert len(jsd.from_hdf5(mixed, ["images", "train/labels"])) == 400
 
 
-@pytest.mark.parametrize("other", [{"x": X[:, :3]}, {"x": X.astype("f2")}, {"x": X, "y": X}])
+@pytest.mark.parametrize("other", [{"x": X[:, :3]}, {"x": X, "y": X}])
 def test_files_that_disagree(write, tmp_path, other):
     with h5py.File(tmp_path / "other.h5", "w") as file:
         file.update(other)

@@ -60,7 +60,7 @@ def test_external_storage(write, tmp_path):
     path = write(np.arange(6), external=[(str(raw), 0, h5py.h5f.UNLIMITED)])
     assert_same(jsd.from_hdf5(path, "x").read(ROWS), ROWS)
     os.truncate(raw, 8)
-    with pytest.raises(OSError, match=r"data\.h5:/x: its external file .*raw\.bin is truncated"):
+    with pytest.raises(OSError, match=r"data\.h5:/x .*: its external file .*raw\.bin is truncated"):
         jsd.from_hdf5(path)
 
 
@@ -77,7 +77,7 @@ def test_a_virtual_dataset_needs_its_sources(write, tmp_path):
     source.unlink()
     with pytest.raises(OSError, match=r"virtual\.h5:/v: .*data\.h5.* deleted"):
         unused.read(ROWS)
-    with pytest.raises(FileNotFoundError, match=r"virtual\.h5:/v: its virtual source data\.h5"):
+    with pytest.raises(FileNotFoundError, match=r"virtual\.h5:/v .*: its virtual source data\.h5"):
         jsd.from_hdf5(path, "v")
     h5py.File(source, "w").close()
     with pytest.raises(OSError, match="has no dataset 'x'"):
@@ -96,7 +96,7 @@ def test_a_virtual_source_must_hold_all_that_is_mapped(write, tmp_path, part):
     if unlimited:
         assert len(jsd.from_hdf5(path)) == 5
     else:
-        with pytest.raises(OSError, match=r"virtual\.h5:/v: .* has shape \(5,\)"):
+        with pytest.raises(OSError, match=r"virtual\.h5:/v .* has shape \(5,\)"):
             jsd.from_hdf5(path)
 
 

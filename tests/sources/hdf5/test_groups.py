@@ -1,6 +1,5 @@
 """The groups of a file, joined end to end."""
 
-import dataclasses
 import io
 import os
 import pickle
@@ -14,7 +13,6 @@ import scipy.sparse
 
 import jax_sgmc_data as jsd
 from jax_sgmc_data.sources.hdf5 import groups
-from jax_sgmc_data.sources.hdf5.like_groups import propose_join
 from tests.sources.contract import SourceContract, X, Y
 from tests.support import assert_same
 
@@ -150,17 +148,17 @@ def test_groups_agree_in_meaning_as_files_do(path):
     with h5py.File(write(path, {"a/x": [1], "b/x": [1]}), "a") as file:
         file["b/x"].attrs["scale_factor"] = 2
     with pytest.raises(ValueError, match=r"/b/x has scale_factor=2, but in .*/a/x it is None"):
-        jsd.from_hdf5(path, join="*")
+        jsd.from_hdf5(path, join="*", raw=True)
 
 
 @pytest.mark.parametrize(
     ("second", "options", "message"),
     [
-        ({"b/x": X}, {}, r"data\.h5 has no dataset '/b/y'"),
+        ({"b/x": X}, {}, r"data\.h5:/b has no dataset 'y'"),
         ({"b/x": X, "b/y": Y, "b/in/z": Y}, {}, r"data\.h5:/a has no dataset 'in/z'"),
-        ({"b/x": X, "b/y": Y[:5]}, {}, r"/b/y has 5 rows, but /b/x has 60.*per_group"),
+        ({"b/x": X, "b/y": Y[:5]}, {}, r"/b/y has 5 rows, but x has 60.*per_group"),
         ({"b/x": X, "b/y": 1}, {}, r"/b/y is a scalar.*per_group"),
-        ({"b/x": X, "b/y": ["a"] * 60}, {}, "/b/y holds strings"),
+        ({"b/x": X, "b/y": ["a"] * 60}, {}, "/b/y holds text"),
         ({"b/x": X, "b/y/z": Y}, {"fields": ["x", "y"]}, "/b has a group where"),
         ({"b/x": X[:, :2], "b/y": Y}, {}, r"/b/x has \(2,\)\. Pass pad_to=3"),
         ({"b/x": X[:, :2], "b/y": Y}, {"pad_to": 2}, "/a/x has rows of length 3, but pad_to is 2"),
@@ -172,7 +170,7 @@ def test_groups_agree_in_meaning_as_files_do(path):
         ({}, {"pad_to": {"z": 3}}, "pad_to names 'z'"),
         ({}, {"pad_to": {"y": 3}}, "one number a row"),
         ({}, {"pad_to": 0}, "pad_to must be at least 1"),
-        ({}, {"per_group": "yy"}, "no dataset '/a/yy'"),
+        ({}, {"per_group": "yy"}, "/a has no dataset 'yy'"),
         ({}, {"per_group": "y", "fields": "x"}, "per_group names 'y', but fields does not"),
         ({}, {"join": "ep*"}, r"no group of .*data\.h5 matches join='ep\*'"),
         ({}, {"join": ["a", "a/x"]}, "/a/x is a dataset"),
@@ -210,60 +208,11 @@ def test_many_groups_share_one_reader_and_one_handle(path, options):
     data = jsd.from_hdf5(path, join="*")
     found = everything(data)
     assert_same(found["x"], found["group"])
-    assert len(data.__pipeline__().table.tree["x"].datasets) == 1
+    assert len(data.__pipeline__().table.tree["x"].storage.parts) == 1
     assert h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET) <= before + 1
     os.truncate(path, 1000)
     with pytest.raises(OSError, match="was truncated"):
         data.read([0])
-
-
-def proposal(path):
-    with h5py.File(path) as file:
-        found = propose_join(str(path), file)
-    if found is None:
-        return None
-    arguments = dataclasses.asdict(found)
-    del arguments["groups"], arguments["left_out"], arguments["in_doubt"]
-    return arguments, found.left_out, len(jsd.from_hdf5(path, **arguments))
-
-
-def test_molecules_are_recognised(path):
-    content = {}
-    for name, atoms in {"CH4": 5, "NH3": 4, "H2O": 3, "HCN": 3, "C2H6": 8}.items():
-        shapes = {"z": (atoms, 1), "r": (1, atoms, 3), "e": (1, 1), "modes": (1, 3 * atoms - 6)}
-        shapes |= {"bonds": (1, atoms, atoms), "charge": ()} | ({"odd": (1,)} if atoms < 8 else {})
-        content |= {f"{name}/{key}": np.ones(shape) for key, shape in shapes.items()}
-        content[f"{name}/smiles"] = name
-    arguments, left_out, rows = proposal(write(path, content))
-    assert arguments == {
-        "join": "*",
-        "fields": ["charge", "e", "modes", "r", "z"],
-        "per_group": ["charge", "z"],
-        "pad_to": {"modes": 18, "r": 8, "z": 8},
-    }
-    assert (sorted(left_out), rows) == (["bonds", "smiles"], 5)
-
-
-def test_episodes_are_recognised_below_the_root(path):
-    content = {"mask/train": [0], "data/notes/text": "words"}
-    for i, steps in enumerate([4, 6, 5]):
-        shapes = {"obs/state": (steps, 9), "action": (steps,), "value": (steps + 1,), "goal": (2,)}
-        content |= {f"data/demo_{i}/{key}": np.ones(shape) for key, shape in shapes.items()}
-    arguments, left_out, rows = proposal(write(path, content))
-    assert arguments == {
-        "join": "data/demo_*",
-        "fields": ["action", "goal", "obs/state"],
-        "per_group": ["goal"],
-        "pad_to": None,
-    }
-    assert (left_out, rows) == ({"value": "has another number of rows than action"}, 15)
-
-
-def test_splits_and_columns_are_not_like_groups(path):
-    assert proposal(write(path, {f"{name}/x": X for name in ("train", "valid", "test")})) is None
-    cells = pd.DataFrame({f"k{i}": pd.Categorical(["a", "b"]) for i in range(6)}, index=["u", "v"])
-    anndata.AnnData(X[:2], cells).write_h5ad(path)
-    assert proposal(path) is None
 
 
 def test_groups_of_one_name_in_two_files_never_become_one(tmp_path):

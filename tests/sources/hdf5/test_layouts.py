@@ -100,8 +100,9 @@ def test_numbers_load_from_a_compound_that_also_holds_strings(write, string):
         np.array([(i, i % 2, "row") for i in range(6)], [("f", "f4"), ("b", "?"), ("s", string)])
     )
     assert_same(jsd.from_hdf5(path, ("x/f", "x/b")).read(ROWS), (ROWS, ROWS % 2 == 1))
-    with pytest.raises(ValueError, match=r"data\.h5:/x/s holds strings"):
-        jsd.from_hdf5(path, ["x/s"])
+    data = jsd.from_hdf5(path, ["x/s", "x/f"])
+    assert data.categories == {"x/s": ["row"]}
+    assert_same(data.read(ROWS), {"x/s": 0 * ROWS, "x/f": ROWS})
 
 
 def test_a_compound_is_decoded_once_for_all_its_members(write, decodes):

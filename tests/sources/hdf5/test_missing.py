@@ -1,11 +1,10 @@
-"""Numbers that were never data get a warning, and data gets none."""
+"""Numbers that were never data are refused when they are met, and data is not."""
 
 import h5py
 import numpy as np
 import pytest
 
 import jax_sgmc_data as jsd
-from jax_sgmc_data.sources.hdf5 import table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:numpy.ndarray size changed")
 
@@ -25,25 +24,21 @@ def write_variable(path, dtype, written, values=1, attributes=(), **options):
 @pytest.mark.parametrize("options", [{}, {"zlib": True, "chunksizes": (2,)}])
 def test_the_default_fill_of_netcdf(path, dtype, options):
     fill = np.dtype(dtype).type(write_variable(path, dtype, slice(2), **options))
-    with pytest.warns(UserWarning, match=r"data\.h5:/x has missing entries") as seen:
-        data = jsd.from_hdf5(path, "x")
-    assert f"mask the missing ones by _FillValue={fill!s}." in str(seen[0].message)
-    assert seen[0].filename == __file__
-    assert data.read([0, 3]).tolist() == [1, fill]
+    data = jsd.from_hdf5(path, "x")
+    assert data.read([0, 1]).tolist() == [1, 1]
+    with pytest.raises(ValueError, match=r"data\.h5:/x has no value in row 3: .* never written"):
+        data.read([0, 3])
+    assert jsd.from_hdf5(path, "x", raw=True).read([0, 3]).tolist() == [1, fill]
     write_variable(path := path.with_name("full.nc"), dtype, slice(4), **options)
     assert jsd.from_hdf5(path, "x").read([3]) == 1
 
 
-def test_a_hole_in_a_large_variable_is_noticed_when_it_is_read(path, monkeypatch):
+def test_a_loader_refuses_a_hole_at_once_unless_a_view_leaves_it_out(path):
     write_variable(path, "f4", [0, 3])
-    with pytest.warns(UserWarning, match="missing entries"):
-        jsd.from_hdf5(path)
-    monkeypatch.setattr(table, "CHEAP_BYTES", 8)
-    data = jsd.from_hdf5(path)
-    data.read([0, 3])
-    with pytest.warns(UserWarning, match=r"data\.h5:/x has missing entries"):
-        data.read([1])
-    data.read([2])  # Once is enough.
+    with pytest.raises(ValueError, match="no value in row 1"):
+        jsd.HostLoader(jsd.from_hdf5(path), 2)
+    with jsd.HostLoader(jsd.from_hdf5(path, "x").select([0, 3]), 2) as loader:
+        assert loader.get_batch(loader.init_state(0))[1].tolist() == [1, 1]
 
 
 def test_white_pixels_and_the_fill_value_of_plain_hdf5_are_data(path, write):
@@ -53,19 +48,26 @@ def test_white_pixels_and_the_fill_value_of_plain_hdf5_are_data(path, write):
     assert jsd.from_hdf5(path, "x").read([0]) == -32767
 
 
-def test_following_the_advice_for_unsigned_numbers_gives_what_netcdf_gives(path):
+def test_raw_unsigned_numbers_are_those_that_netcdf_decodes(path):
     import netCDF4
 
     attributes = {"_Unsigned": "true", "scale_factor": 0.5, "valid_max": np.int16(-6)}
     write_variable(path, "i2", slice(3), [1, -20, -3], attributes, fill_value=-1)
-    advice = (
-        r"stored = stored\.astype\('uint16'\), then mask the missing ones by _FillValue=65535, "
-        r"valid_max=65530, then compute stored \* scale_factor\.$"
-    )
-    with pytest.warns(UserWarning, match=advice):
-        stored = jsd.from_hdf5(path, "x").read(np.arange(4)).astype("uint16")
+    with pytest.raises(ValueError, match=r"scale_factor=0\.5, _Unsigned=true, so .* raw=True"):
+        jsd.from_hdf5(path, "x")
+    stored = jsd.from_hdf5(path, "x", raw=True).read(np.arange(4)).astype("uint16")
     with netCDF4.Dataset(path) as file:
         assert (np.ma.masked_greater(stored, 65530) * 0.5).tolist() == file["x"][:].tolist()
+
+
+def refused_rows(data):
+    refused = []
+    for row in range(len(data)):
+        try:
+            assert data.read([row]).all()
+        except ValueError as error:
+            refused += [row] * (f"no value in row {row}: it is virtual" in str(error))
+    return refused
 
 
 @pytest.fixture
@@ -87,20 +89,20 @@ def virtual(path):
 @pytest.mark.parametrize(
     ("parts", "axis", "rows"),
     [
-        ([np.s_[:3]], 0, "3 to 5"),
-        ([np.s_[::2]], 0, "1, 3, 5"),
-        ([np.s_[:3], np.s_[2:5]], 0, "5"),
-        ([np.s_[[0, 1, 4]]], 0, "2 to 3, 5"),
-        ([np.s_[:, :1], np.s_[1:, 1:]], 0, "0"),
-        ([np.s_[:, :1]], 1, "1"),
+        ([np.s_[:3]], 0, [3, 4, 5]),
+        ([np.s_[::2]], 0, [1, 3, 5]),
+        ([np.s_[:3], np.s_[2:5]], 0, [5]),
+        ([np.s_[[0, 1, 4]]], 0, [2, 3, 5]),
+        ([np.s_[:, :1], np.s_[1:, 1:]], 0, [0]),
+        ([np.s_[:, :1]], 1, [1]),
     ],
 )
-def test_the_gaps_of_a_virtual_dataset_are_named(virtual, parts, axis, rows):
-    with pytest.warns(UserWarning, match=rf"data\.h5:/v is virtual, .* rows {rows}\. .* as 0\.0"):
-        jsd.from_hdf5(virtual(*parts), "v", axis=axis)
+def test_the_gaps_of_a_virtual_dataset_are_refused(virtual, parts, axis, rows):
+    assert refused_rows(jsd.from_hdf5(path := virtual(*parts), "v", axis=axis)) == rows
+    assert not jsd.from_hdf5(path, "v", axis=axis, raw=True).read(rows).all()
 
 
-def test_no_warning_without_gaps_or_when_they_are_nan(virtual):
+def test_no_refusal_without_gaps_or_when_they_are_nan(virtual):
     assert jsd.from_hdf5(virtual(np.s_[::2], np.s_[1::2]), "v").read(np.arange(6)).all()
     assert np.isnan(jsd.from_hdf5(virtual(np.s_[:3], fillvalue=np.nan), "v").read([5])).all()
 
@@ -111,9 +113,8 @@ def test_gaps_in_a_virtual_source_count_only_where_it_is_used(virtual):
             layout = h5py.VirtualLayout((3, 2), "f4")
             layout[:] = h5py.VirtualSource(file["v"])[part]
             file.create_virtual_dataset(name, layout)
-    jsd.from_hdf5(path, "good")
-    with pytest.warns(UserWarning, match=r"/bad: its source .*/v is virtual, .* rows 3\. "):
-        jsd.from_hdf5(path, "bad")
+    assert refused_rows(jsd.from_hdf5(path, "good")) == []
+    assert 2 in refused_rows(jsd.from_hdf5(path, "bad"))
 
 
 def test_an_unlimited_source_that_is_shorter_than_its_neighbour(path):
@@ -124,5 +125,4 @@ def test_an_unlimited_source_that_is_shorter_than_its_neighbour(path):
             part = h5py.VirtualSource(source)[: h5py.h5s.UNLIMITED]
             layout[number : h5py.h5s.UNLIMITED : 2] = part
         file.create_virtual_dataset("v", layout)
-    with pytest.warns(UserWarning, match=r"rows 5\. "):
-        assert jsd.from_hdf5(path, "v").read(np.arange(7)).tolist() == [1, 1, 1, 1, 1, 0, 1]
+    assert refused_rows(jsd.from_hdf5(path, "v")) == [5]

@@ -68,8 +68,8 @@ def test_the_vectors_can_still_be_read_by_name(path):
         assert_same(
             jsd.from_hdf5(path, **options).read(ROWS), (stored.data[ROWS], stored.indices[ROWS])
         )
-    with pytest.raises(ValueError, match=r"fields=\['matrix'\]"):
-        jsd.from_hdf5(path)
+    with pytest.warns(UserWarning, match="'matrix/barcodes' holds text"):
+        assert list(jsd.from_hdf5(path).spec) == ["matrix"]
     anndata.AnnData(stored.T).write_h5ad(path)
     assert_same(jsd.from_hdf5(path, "X/data").read(ROWS), stored.data[ROWS])
 

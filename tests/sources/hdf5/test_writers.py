@@ -23,8 +23,8 @@ def test_pytables(path, library):
         file.create_earray("/", "x", obj=X)
         file.create_array("/", "mask", obj=Y > 2)
         file.create_table("/", "table", obj=records).cols.n.create_index()
-    with pytest.raises(ValueError, match=r"fields=\['mask', 'table/flag', 'table/n', 'x'\]"):
-        jsd.from_hdf5(path)
+    with pytest.warns(UserWarning, match="'table/s' holds text"):
+        assert sorted(jsd.from_hdf5(path).spec) == ["mask", "table/flag", "table/n", "x"]
     rows = jsd.from_hdf5(path, ("x", "table/n", "table/flag", "mask")).read(ROWS)
     assert_same(rows, (X[ROWS], ROWS, ROWS % 2 == 1, ROWS > 2))
     assert rows[2].dtype == rows[3].dtype == bool
@@ -36,10 +36,10 @@ def test_pandas(path):
     frame.assign(y=Y).to_hdf(path, key="table", format="table", data_columns=["y"], complevel=1)
     fields = ("fixed/block0_values", "table/table/values_block_0", "table/table/y")
     assert_same(jsd.from_hdf5(path, fields).read(ROWS), (X[ROWS], X[ROWS], ROWS))
-    with pytest.raises(ValueError, match=r"fields=\['axis1', 'block0_values'\]"):
-        jsd.from_hdf5(path, group="fixed")
+    with pytest.warns(UserWarning, match="'axis0' holds text"):
+        assert sorted(jsd.from_hdf5(path, group="fixed").spec) == ["axis1", "block0_values"]
     with pytest.raises(ValueError, match="from_table"):
-        jsd.from_hdf5(path)
+        jsd.from_hdf5(path, ["fixed/axis1", "fixed/axis0"])
 
 
 @pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
@@ -55,10 +55,9 @@ def test_netcdf(path):
         packed.scale_factor, packed.add_offset = 0.5, 10.0
         packed[:] = 10 + Y / 2
     assert_same(jsd.from_hdf5(path, "x").read(ROWS), X[ROWS])
-    with pytest.warns(
-        UserWarning, match=r"data\.h5:/more/t has scale_factor=0.5, add_offset=10.0, _FillValue=-1"
-    ):
-        data = jsd.from_hdf5(path)
+    with pytest.raises(ValueError, match=r"data\.h5:/more/t has scale_factor=0.5, add_offset=10.0"):
+        jsd.from_hdf5(path)
+    data = jsd.from_hdf5(path, raw=True)
     assert_same(data.read(ROWS), {"x": X[ROWS], "more/t": ROWS})
 
 
@@ -87,6 +86,6 @@ def test_anndata(path):
     data = anndata.AnnData(X, obs=cells, layers={"counts": scipy.sparse.csr_matrix(X)})
     data.write_h5ad(path, compression="gzip")
     assert_same(jsd.from_hdf5(path, ("X", "obs/kind/codes")).read(ROWS), (X[ROWS], ROWS % 2))
-    with pytest.raises(ValueError, match=r"fields=\['X', 'layers/counts', 'obs/kind/codes'\]"):
-        jsd.from_hdf5(path)
+    with pytest.warns(UserWarning, match="'obs/_index' holds text"):
+        assert sorted(jsd.from_hdf5(path).spec) == ["X", "layers/counts", "obs/kind/codes"]
     assert_same(jsd.from_hdf5(path, "layers/counts").read(ROWS), X[ROWS])

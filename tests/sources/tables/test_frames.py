@@ -139,14 +139,19 @@ def test_what_is_no_table_is_refused_with_the_way_to_load_it(table, message):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        (["0.5", "?", "2"], r"looks like numbers.*\['\?'\]"),
-        (["1,250.5", "3"], r"looks like numbers.*\['1,250.5'\]"),
-        (["Bern", "Bern ", "Oslo"], "'Bern' and 'Bern ' get a code each"),
+        (["0.5", "?", "2"], r"looks like numbers.*\['\?'\].* na_values='\?'"),
+        (["1,250.5", "3"], r"looks like numbers.*\['1,250.5'\].* thousands=','"),
+        (["1,25", "3"], "decimal=','"),
     ],
 )
 @pytest.mark.filterwarnings("error")
-def test_labels_that_look_like_an_accident_give_a_warning(values, message):
+def test_text_that_is_mostly_numbers_is_refused_with_the_likely_option(values, message):
     frame = pd.DataFrame({"x": values})
-    with pytest.warns(UserWarning, match=f"column 'x'.*{message}"):
+    with pytest.raises(ValueError, match=f"column 'x'.*{message}"):
         jsd.from_table(frame, ["x"])
     assert jsd.from_table(frame.astype("category"), ["x"]).categories == {"x": sorted(values)}
+
+
+def test_labels_that_look_the_same_give_a_warning():
+    with pytest.warns(UserWarning, match="'Bern' and 'Bern ' get a code each"):
+        jsd.from_table(pd.DataFrame({"x": ["Bern", "Bern ", "Oslo"]}), ["x"])

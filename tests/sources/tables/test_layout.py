@@ -145,10 +145,10 @@ def test_one_warning_lists_the_columns_that_are_left_out(load):
         (["nothing"], {}, "'nothing' .* only nulls"),
         (["Name"], {}, "no column 'Name'. Did you mean 'name'"),
         (["s.n"], {}, "Did you mean 's/n'"),
-        ([], {}, "names no column"),
+        ([], {}, "fields is empty"),
         (jsd.matrix("x", "name"), {}, "'name' .* holds text or categories, but a matrix"),
         (["x"], {"missing": "skip"}, "missing must be one of"),
-        (("x", "s/n"), {"missing": "mask"}, "list or a dict"),
+        (("x", "s/n"), {"missing": "mask"}, "needs a name"),
         ({"a": "x", "a_mask": "x"}, {"missing": "mask"}, "a field 'a_mask'"),
     ],
 )

@@ -236,13 +236,13 @@ def test_paths_without_data_are_refused(tmp_path):
         (tmp_path / "b.parquet", FileNotFoundError, "b.parquet: there is no such file"),
         (tmp_path / "*.parquet", FileNotFoundError, "no file matches"),
         (tmp_path / "a.csv", OSError, "a.csv cannot be read as Parquet.*from_table"),
-        ("memory://a.parquet", ValueError, "Pass filesystem="),
+        ("memory://a.parquet", FileNotFoundError, "a.parquet: there is no such file"),
         ([], ValueError, "no files"),
         (7, TypeError, "takes a path"),
     ]:
         with pytest.raises(error, match=message):
             jsd.from_parquet(paths)
-    with pytest.raises(TypeError, match="pyarrow or fsspec"):
+    with pytest.raises(TypeError, match="fsspec or pyarrow"):
         jsd.from_parquet(tmp_path, filesystem="memory")
 
 
@@ -397,7 +397,7 @@ def test_a_change_is_noticed_in_a_filesystem_without_times(memory):
     pq.write_table(pa.table({"n": [1]}), "/data/a.parquet", filesystem=memory)
     data = jsd.from_parquet("/data", filesystem=memory)
     pq.write_table(pa.table({"n": [2]}), "/data/a.parquet", filesystem=memory)
-    with pytest.raises(OSError, match=r"a.parquet was changed"):
+    with pytest.raises(OSError, match=r"a.parquet was modified"):
         data.read([0])
 
 
@@ -483,10 +483,68 @@ def test_the_catalog_lists_columns_files_and_row_groups(tmp_path):
         ("a.parquet", [2, 1]),
         ("b.parquet", [3]),
     ]
-    x, v, w, r, k = catalog.entries()
-    assert x == ("x", jax.ShapeDtypeStruct((), np.float64), "", False, True, 2, ("snappy", "zstd"))
-    assert (v.spec.shape, v.null_count) == ((2,), 0)
-    assert (w.is_text, w.by_default, w.null_count) == (True, False, None)
-    assert (r.spec, r.by_default) == (None, False)
-    assert "length 0 in row 1" in r.problem
-    assert (k.name, k.spec.dtype, k.compression) == ("k", np.int32, ())
+    x, v, w, r, k = catalog.entries().values()
+    assert (x.spec, x.storage.codecs) == (jax.ShapeDtypeStruct((), np.float64), ("snappy", "zstd"))
+    assert [catalog.nulls(each.place).tolist() for each in (x, v, w)] == [
+        [1, 0, 1],
+        [0] * 3,
+        [0, 0, -1],
+    ]
+    assert (v.spec.shape, w.is_text, r.spec) == ((2,), True, None)
+    assert "length 0 in row 1" in r.problem.text
+    assert (k.name, k.spec.dtype, k.storage.codecs) == ("k", np.int32, ())
+
+
+def test_a_partition_called_null_is_one(tmp_path):
+    for year in ("2020", "NULL"):
+        write(tmp_path / f"year={year}" / "a.parquet", {"x": [1]})
+    assert jsd.from_parquet(tmp_path, "year", missing="drop").read([0]).tolist() == [2020]
+    with pytest.raises(ValueError, match="missing value in 1 row"):
+        jsd.from_parquet(tmp_path, "year")
+
+
+def test_the_order_of_an_enum_that_only_a_note_holds(tmp_path):
+    """As Polars 1.35 writes it."""
+    values = pa.array(["mid", "low"]).dictionary_encode()
+    note = {"_PL_ENUM_VALUES2": "3;low3;mid4;é;x"}
+    table = pa.table([values], pa.schema([pa.field("e", values.type, metadata=note)]))
+    pq.write_table(table, tmp_path / "a.parquet")
+    for data in (jsd.from_table(table, "e"), jsd.from_parquet(tmp_path, "e")):
+        assert (data.categories[""], data.read([0, 1]).tolist()) == (["low", "mid", "é;x"], [1, 0])
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_null_list_that_the_footer_does_not_count(tmp_path, monkeypatch, size):
+    """As Polars 1.35 writes it."""
+    path = write(tmp_path / "a.parquet", {"v": [[1] * size, None, [3] * size]})
+    counts = ParquetCatalog.counts
+    monkeypatch.setattr(
+        ParquetCatalog, "counts", lambda *x: counts(*x)._replace(nulls=np.zeros(1, int))
+    )
+    assert jsd.from_parquet(path, "v", missing="drop").read([0, 1])[:, 0].tolist() == [1, 3]
+    assert not jsd.from_parquet(path, ["v"], missing="mask").read([1])["v_mask"].any()
+
+
+@pytest.mark.parametrize(
+    ("marker", "part", "pattern"),
+    [
+        ("_delta_log/0.json", "a.parquet", "t/*.parquet"),
+        ("_delta_log/0.json", "k=1/a.parquet", "t/k=1"),
+        (".hoodie/x", "k=1/a.parquet", "**/*.parquet"),
+        ("metadata/1.metadata.json", "data/k=1/a.parquet", "t/data/*/*"),
+    ],
+)
+def test_a_glob_into_a_versioned_table_is_refused(tmp_path, marker, part, pattern):
+    path = write(tmp_path / "t" / part, {"x": [1]})
+    (tmp_path / "t" / marker).parent.mkdir()
+    (tmp_path / "t" / marker).touch()
+    with pytest.raises(ValueError, match="deleted or replaced"):
+        jsd.from_parquet(tmp_path / pattern)
+    assert len(jsd.from_parquet([path], "x")) == 1  # As the table's own library lists them.
+
+
+def test_a_part_of_zeros_without_a_suffix_is_refused(tmp_path):
+    write(tmp_path / "000000_0", {"x": [1]})
+    (tmp_path / "000001_0").write_bytes(bytes(500))
+    with pytest.raises(OSError, match="000001_0 cannot be read as Parquet"):
+        jsd.from_parquet(tmp_path)

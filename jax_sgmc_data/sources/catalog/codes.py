@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_sgmc_data.sources.arrays import ArrayColumn
 from jax_sgmc_data.sources.columns import Column
+from jax_sgmc_data.sources.legends import Legend
 
 
 class Labels(NamedTuple):
@@ -16,15 +17,6 @@ class Labels(NamedTuple):
 
     name: str
     values: Collection[Any]
-    ordered: bool = False
-
-
-class Coded(NamedTuple):
-    """One file's field, as `codes` into its own `labels`. A negative code is a missing value."""
-
-    name: str
-    labels: list[Any]
-    codes: np.ndarray
     ordered: bool = False
 
 
@@ -64,32 +56,20 @@ def as_labels(values: np.ndarray) -> list[Any]:
     return [x.decode(errors="backslashreplace") if isinstance(x, bytes) else x for x in entries]
 
 
-def coded_text(name: str, values: np.ndarray) -> Coded:
-    """Numbers the distinct strings of an array. Anything else in it counts as missing."""
+def text_column(name: str, values: np.ndarray, advice: str) -> Column:
+    """The codes of an array of text. Anything else in it is missing, and refused with `advice`."""
     numbers: dict[str, int] = {}
-    codes = [
-        numbers.setdefault(text, len(numbers)) if isinstance(text, str) else -1
-        for text in as_labels(values)
-    ]
-    return Coded(name, list(numbers), np.array(codes, np.int32).reshape(values.shape))
+    texts = as_labels(values)
+    found = [numbers.setdefault(x, len(numbers)) if isinstance(x, str) else -1 for x in texts]
+    codes = np.array(found, np.int32).reshape(values.shape)
+    check_none_missing(name, codes < 0, advice)
+    column = ArrayColumn(name, codes)
+    column.legend = Legend(tuple(numbers))
+    return column
 
 
-def code_columns(parts: Sequence[Coded], if_missing: str) -> list[Column]:
-    """One field of several files, renumbered together. `if_missing` is the advice for a null."""
-    labels = merged_labels([Labels(part.name, part.labels, part.ordered) for part in parts])
-    numbers = {label: number for number, label in enumerate(labels)}
-    columns: list[Column] = []
-    for name, own, codes, _ in parts:
-        if len(missing := np.argwhere(codes < 0)):
-            raise ValueError(
-                f"{name} has {len(missing)} missing value(s), the first in row {missing[0, 0]}. "
-                f"{if_missing}"
-            )
-        if codes.max(initial=-1) >= len(own):
-            raise ValueError(
-                f"{name} is damaged: it has the code {codes.max()}, but only {len(own)} "
-                "categories. Save it again."
-            )
-        columns.append(ArrayColumn(name, np.array([numbers[x] for x in own], np.int32)[codes]))
-        columns[-1].labels = labels
-    return columns
+def check_none_missing(name: str, is_missing: np.ndarray, advice: str) -> None:
+    if len(places := np.argwhere(is_missing)):
+        raise ValueError(
+            f"{name} has {len(places)} missing value(s), the first in row {places[0, 0]}. {advice}"
+        )

@@ -9,12 +9,12 @@ import os
 import re
 from typing import Any
 
-import h5py
 from h5py import h5d, h5g
 
+from jax_sgmc_data.sources.catalog import conventions
+from jax_sgmc_data.sources.catalog.conventions import absolute
 from jax_sgmc_data.sources.files import natural_order
-from jax_sgmc_data.sources.hdf5 import conventions
-from jax_sgmc_data.sources.hdf5.catalog import Catalog, absolute
+from jax_sgmc_data.sources.hdf5.catalog import Hdf5Catalog
 from jax_sgmc_data.sources.hdf5.groups import link_names, open_object, progress_bar
 
 # Fewer groups than this must be numbered, since train, validation and test are not to be joined.
@@ -44,15 +44,15 @@ class Proposal:
     in_doubt: bool = False
 
 
-def propose_join(file_name: str, root: h5py.Group, group: str = "/") -> Proposal | None:
-    """How to load the like groups at or just below `group`, or None if there are none."""
-    base = absolute(root.name, group.lstrip("/"))
-    found = _find(root.file, base, 0) if isinstance(root.file.get(base), h5py.Group) else None
+def propose_join(catalog: Hdf5Catalog) -> Proposal | None:
+    """How to load the like groups at or just below a catalogue's group, or None if there are none."""
+    base = catalog.base
+    found = _find(catalog, base, 0)
     if not found:
         return None
     parent, names, others = found
     paths = [absolute(parent, name) for name in names]
-    shapes, sparse, left_out = _shapes(file_name, root.file, paths)
+    shapes, sparse, left_out = _shapes(catalog, paths)
     rows = _with_rows(shapes)
     per_group, sizes = [], {}
     for name, own in shapes.items():
@@ -84,10 +84,10 @@ def propose_join(file_name: str, root: h5py.Group, group: str = "/") -> Proposal
     return Proposal(join, fields, per_group, pad_to, paths, left_out, in_doubt)
 
 
-def _find(file: h5py.File, parent: str, depth: int) -> tuple[str, list[str], list[str]] | None:
+def _find(catalog: Hdf5Catalog, parent: str, depth: int) -> tuple[str, list[str], list[str]] | None:
     """The parent of like groups, their names, and those of its other groups."""
-    owner = file[parent]
-    if {"encoding-type", "pandas_type"} & set(owner.attrs) or conventions.is_sparse(owner):
+    owner = catalog.node(parent)
+    if {"encoding-type", "pandas_type"} & set(owner.attrs) or _is_sparse(catalog, parent):
         return None  # Its groups are columns or layers, which belong side by side.
     children = sorted(link_names(owner.id), key=natural_order)
     contents = {}
@@ -99,12 +99,18 @@ def _find(file: h5py.File, parent: str, depth: int) -> tuple[str, list[str], lis
         like = [name for name, own in contents.items() if 2 * len(own & usual) > len(usual)]
         numbered = len({re.sub(r"[0-9]+", "0", name) for name in like}) == 1
         are_enough = len(like) >= (2 if numbered else _MANY) and 2 * len(like) > len(children)
-        if are_enough and not conventions.is_sparse(owner[like[0]]):  # Those are fields themselves.
+        if are_enough and not _is_sparse(
+            catalog, absolute(parent, like[0])
+        ):  # Those are fields themselves.
             return parent, like, sorted(contents.keys() - like)
     if depth == _MOST_DEPTH or len(children) > _MOST_SIBLINGS:
         return None
-    below = filter(None, (_find(file, absolute(parent, name), depth + 1) for name in contents))
+    below = filter(None, (_find(catalog, absolute(parent, name), depth + 1) for name in contents))
     return max(below, key=lambda found: len(found[1]), default=None)
+
+
+def _is_sparse(catalog: Hdf5Catalog, path: str) -> bool:
+    return "MATLAB_sparse" in catalog.attrs(path) or bool(conventions.sparse_layout(catalog, path))
 
 
 def _pattern(folder: str, names: list[str], others: list[str]) -> str | list[str]:
@@ -118,19 +124,24 @@ def _pattern(folder: str, names: list[str], others: list[str]) -> str | list[str
 
 
 def _shapes(
-    file_name: str, file: h5py.File, paths: list[str]
+    whole: Hdf5Catalog, paths: list[str]
 ) -> tuple[dict[str, _Shapes], set[str], dict[str, str]]:
     """Each group's shape of the fields that all have, the sparse ones, and why others are out."""
-    catalog = Catalog(file_name, file, paths[0], 0, per_group=["."])
+    origin, file = whole.origin, whole.file
+    catalog = Hdf5Catalog(origin, file, paths[0], per_group=["."])
     # Taken whole, even a scalar can be a field. But a sparse matrix can only be one by its rows.
-    by_rows = Catalog(file_name, file, paths[0], 0).entries()
-    sparse = {name: entry for name, entry in by_rows.items() if entry.sparse}
+    by_rows = Hdf5Catalog(origin, file, paths[0]).entries()
+    sparse = {name: entry for name, entry in by_rows.items() if entry.place.form == "sparse"}
     entries = catalog.entries() | sparse
-    left_out = {name: entry.problem for name, entry in entries.items() if entry.problem}
+    reasons = {
+        name: x.problem.text if x.problem else x.is_text and "holds text"
+        for name, x in entries.items()
+    }
+    left_out = {name: reason for name, reason in reasons.items() if reason}
     usable = {
-        name: catalog.name(dataclasses.replace(entry, members=()))
-        for name, entry in entries.items()
-        if not entry.problem
+        name: catalog.called(x.place.path)["name"]
+        for name, x in entries.items()
+        if name not in left_out
     }
     shapes: dict[str, _Shapes] = {dataset: [] for dataset in usable.values()}
     lacking, seen = {}, dict[Any, Any]()
@@ -138,7 +149,9 @@ def _shapes(
         for path in paths:
             group = open_object(file.id, path)
             for dataset, own in list(shapes.items()):
-                if (shape := _shape(open_object(group, dataset))) is not None:
+                if (
+                    shape := _shape(whole, absolute(path, dataset), open_object(group, dataset))
+                ) is not None:
                     own.append(seen.setdefault(shape, shape))  # Equal shapes share their memory.
                 else:
                     lacking[dataset] = f"is not in {path}"
@@ -148,10 +161,10 @@ def _shapes(
     return {name: shapes[x] for name, x in usable.items() if x in shapes}, set(sparse), left_out
 
 
-def _shape(found: Any) -> tuple[int, ...] | None:
+def _shape(catalog: Hdf5Catalog, path: str, found: Any) -> tuple[int, ...] | None:
     """That of a dataset or a sparse matrix."""
     if isinstance(found, h5g.GroupID):
-        layout = conventions.sparse_layout(h5py.Group(found))
+        layout = conventions.sparse_layout(Hdf5Catalog(catalog.origin, catalog.file), path)
         return layout.shape if layout else None
     return found.shape if isinstance(found, h5d.DatasetID) else None
 

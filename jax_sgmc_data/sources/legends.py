@@ -1,0 +1,151 @@
+"""What a field's numbers stand for, as that follows the field through views, maps and joins."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jax_sgmc_data.base.fields import PyTree, field_path
+from jax_sgmc_data.base.operations import Origin
+
+_UNIT_SYMBOLS = {"meter": "m", "metre": "m", "second": "s", "kelvin": "K", "percent": "%"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Legend:
+    """What is known of one field beside its shape and type.
+
+    Attributes:
+        labels: If its values are codes, what each stands for.
+        headings: The name of each place on a row's first axis, such as a gene's.
+        is_sparse: Whether it is worth storing by its nonzeros.
+        made_from: If a map computed it, the labels of each field of codes that went into it.
+    """
+
+    labels: tuple[Any, ...] | None = None
+    headings: tuple[Any, ...] | None = None
+    units: str = ""
+    is_sparse: bool = False
+    made_from: tuple[tuple[Any, ...], ...] = ()
+
+
+PLAIN = Legend()
+
+Legends = Mapping[str, Legend]
+"""By each field's `field_path`. A field that is left out is `PLAIN`."""
+
+
+class LocalLabels(tuple[str, ...]):
+    """Labels that name things within some `files`. In other files, the same names are other things.
+
+    An HDF5 file's `episode_0` is one of these, where a label such as "cat" is not.
+    """
+
+    files: tuple[str, ...] = ()
+
+
+def as_tree(legends: Legends, spec: PyTree) -> PyTree:
+    """A legend in the place of each field."""
+    return jax.tree.map_with_path(lambda path, _: legends.get(field_path(path), PLAIN), spec)
+
+
+def by_path(tree: PyTree) -> dict[str, Legend]:
+    """The reverse of `as_tree`."""
+    return {field_path(path): x for path, x in jax.tree.leaves_with_path(tree) if x != PLAIN}
+
+
+def followed(origins: PyTree, legends: PyTree) -> PyTree:
+    """The legends after a map, given the `Origin` of each field that it gives."""
+    before = jax.tree.leaves(legends)
+
+    def after(origin: Origin) -> Legend:
+        inputs = [before[number] for number in origin.inputs if number < len(before)]
+        if origin.is_same and inputs:
+            return inputs[0]
+        every = (labels for x in inputs for labels in (x.labels, *x.made_from) if labels)
+        return Legend(made_from=tuple(dict.fromkeys(every)))
+
+    return jax.tree.map(after, origins)
+
+
+def joint_legends(parts: Sequence[Legends]) -> dict[str, Legend]:
+    """Those of datasets that are joined. Refuses any in which one number would mean two things."""
+    found: dict[str, Legend] = {}
+    for number, part in enumerate(parts):
+        for name, legend in part.items():
+            where = f"field {name!r}" if name else "the data"
+            found[name] = _joint(found.get(name, legend), legend, where, number)
+    return found
+
+
+def same_units(first: str, second: str) -> bool:
+    """Whether they are one unit or date, but for the commonest differences in spelling."""
+
+    def words(units: str) -> list[str]:
+        units = re.sub(r"[ T]00:00(:00(\.0*)?)?( ?(Z|UTC))?$", "", units.strip())
+        found = [
+            word.lower().removesuffix("s") if len(word) > 3 else word for word in units.split()
+        ]
+        return [_UNIT_SYMBOLS.get(word, word) for word in found]
+
+    return not (first and second) or words(first) == words(second)
+
+
+def joint_units(units: Sequence[str]) -> str:
+    """Those of columns that stand side by side."""
+    return ", ".join(each or "1" for each in units) if any(units) else ""
+
+
+def _joint(known: Legend, own: Legend, where: str, number: int) -> Legend:
+    def merged(first: tuple[Any, ...], second: tuple[Any, ...], verb: str) -> tuple[Any, ...]:
+        if (labels := _merged(first, second)) is None:
+            raise ValueError(
+                f"{where} {verb} the categories {_shown(second)} in part {number}, but "
+                f"{_shown(first)} in an earlier one, so one code could stand for two labels. "
+                "Renumber the parts alike with recode, or pass all the files to one constructor."
+            )
+        return labels
+
+    if known.made_from or own.made_from:
+        behind = (x.made_from or filter(None, [x.labels]) for x in (known, own))
+        for one, other in zip(*behind, strict=False):
+            merged(one, other, "has or is mapped from")
+    first, second = known.headings, own.headings
+    if first and second and first != second and set(first) == set(second):
+        raise ValueError(
+            f"{where} has the columns {list(second)!r:.200} in part {number}, but "
+            f"{list(first)!r:.200} in an earlier one. Pass all the files to one constructor, which "
+            "lines them up."
+        )
+    if not same_units(known.units, own.units):
+        raise ValueError(
+            f"{where} has units={own.units!r} in part {number}, but {known.units!r} in an earlier "
+            "one. Convert them to the same with a map."
+        )
+    labels = known.labels if own.labels is None else own.labels
+    if known.labels is not None and own.labels is not None:
+        labels = merged(known.labels, own.labels, "has")
+    is_sparse = known.is_sparse and own.is_sparse
+    made_from = known.made_from or own.made_from
+    return Legend(labels, first or second, known.units or own.units, is_sparse, made_from)
+
+
+def _merged(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """The labels of both, if they differ only in codes that one of them does not use."""
+    if isinstance(first, LocalLabels) and isinstance(second, LocalLabels):
+        return first if (first, first.files) == (second, second.files) else None
+    if first == second:
+        return first
+    pairs = list(itertools.zip_longest(first, second))
+    merged = tuple(b if a is None else a for a, b in pairs)
+    used = [label for label in merged if label is not None]
+    agree = all(a is None or b is None or a == b for a, b in pairs)
+    return merged if agree and len(set(used)) == len(used) else None
+
+
+def _shown(labels: tuple[Any, ...]) -> str:
+    files = f" of {', '.join(labels.files):.200}" if isinstance(labels, LocalLabels) else ""
+    return f"{list(labels)!r:.200}{files}"
