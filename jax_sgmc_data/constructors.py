@@ -140,8 +140,8 @@ def from_parquet(
     the extra `parquet`.
 
     Args:
-        paths: A file or a URL; a glob or a folder, whose files are taken in natural order; or a list of
-            these. Hive's partitions, such as a folder `year=2024`, are columns too.
+        paths: A file or a URL; a glob or a folder, whose files are taken in natural order; or a
+            list of these. Hive's partitions, such as a folder `year=2024`, are columns too.
         fields: As for `from_table`. Codes are the same in all the files.
         missing: As for `from_table`.
         filesystem: As for `from_hdf5`.

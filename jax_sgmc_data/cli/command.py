@@ -110,7 +110,7 @@ def define_file_flags(values: flags.FlagValues) -> None:
         flags.ArgumentSerializer(),
         "csv",
         None,
-        f"How to read a CSV file, as in na_values=NA. Repeat it for more of {', '.join(CSV_OPTIONS)}.",
+        f"How to read CSV, as in na_values=NA. Repeat it for any of {', '.join(CSV_OPTIONS)}.",
         flag_values=values,
     )
     flags.DEFINE_list(

@@ -96,7 +96,8 @@ class XarrayCatalog(Catalog):
             )
         if dim not in data.dims:
             raise ValueError(
-                f"there is no dimension {dim!r}.{did_you_mean(str(dim), list(map(str, data.dims)))} "
+                f"there is no dimension {dim!r}."
+                f"{did_you_mean(str(dim), list(map(str, data.dims)))} "
                 f"The dimensions are {dict(data.sizes)}."
             )
         self._dim, self.own_name = dim, None
@@ -135,7 +136,7 @@ class XarrayCatalog(Catalog):
         )
         more = {"aside": aside, "place": variable, "storage": storage, "dimensions": (self._dim,)}
         if self._dim not in variable.dims:
-            text = f"has the dimensions {variable.dims}. Repeat it along {self._dim!r} with broadcast_like"
+            text = (f"has the dimensions {variable.dims}. Repeat it along {self._dim!r} with " "broadcast_like")
             return Entry(name, label, problem=Problem(Fault.SHAPE, text), **more)
         dtype = np.dtype("U1") if _is_coded(variable) else getattr(dtype, "numpy_dtype", dtype)
         dtype = (

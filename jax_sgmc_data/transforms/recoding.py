@@ -17,7 +17,7 @@ _MISSING, _UNKNOWN = -1, -2
 
 
 def recoded(pipeline: Pipeline, categories: Any) -> Table:
-    """The table of `Dataset.recode`. It is renumbered before any maps, which so get the new codes."""
+    """The table of `Dataset.recode`. Any maps come after it, and so get the new codes."""
     if not isinstance(categories, Mapping):
         raise TypeError(
             "recode takes a dict from names to labels, as in test.recode(train.categories), but "
@@ -53,7 +53,7 @@ def recoded(pipeline: Pipeline, categories: Any) -> Table:
 
 
 class Recoded(Derived):
-    """`base`, with other labels for the fields whose numbers are in `wanted`, beside their names."""
+    """`base`, with other labels for the fields that `wanted` has by number and name."""
 
     def __init__(self, base: Table, wanted: Mapping[int, tuple[str, tuple[Any, ...]]]) -> None:
         super().__init__([base])

@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import jax_sgmc_data as jsd
-from jax_sgmc_data.inference import chains as chains_module
+from jax_sgmc_data.loaders import sizes
 from tests.inference.runs import ROWS, contents, langevin, start
 from tests.support import Counting, assert_same, run_batches
 
@@ -61,7 +61,7 @@ def test_a_key_depends_only_on_the_seed_the_chain_and_the_step(loader, tmp_path)
 
 @pytest.mark.parametrize("thin", [1, 3, 40])
 def test_it_keeps_every_thin_th_output_after_burn_in(make_loader, tmp_path, monkeypatch, thin):
-    monkeypatch.setattr(chains_module, "_MOST_DRAWS", 2)
+    monkeypatch.setattr(sizes, "_MOST_OUTPUTS", 2)
     loader = make_loader(ROWS, 4)
     for burn_in in (0, 7):
         for steps in (0, 2, 7, 8, 13, 100):

@@ -83,7 +83,7 @@ class SourceContract:
 
 
 class LoaderContract(SourceContract):
-    """More tests, which are slow and do not depend on the format. A few kinds of source take them."""
+    """Slow tests that do not depend on the format. A few kinds of source take them."""
 
     def test_a_host_chain_goes_on_from_its_checkpoint_on_the_device(self, data):
         with jsd.HostLoader(data, 8, cached_batches=3, num_workers=2) as host:

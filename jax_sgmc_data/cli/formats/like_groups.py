@@ -45,7 +45,7 @@ class Proposal:
 
 
 def propose_join(catalog: Hdf5Catalog) -> Proposal | None:
-    """How to load the like groups at or just below a catalogue's group, or None if there are none."""
+    """How to load the like groups at or just below a catalogue's group, if there are any."""
     base = catalog.base
     found = _find(catalog, base, 0)
     if not found:

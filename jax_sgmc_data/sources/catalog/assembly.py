@@ -61,5 +61,5 @@ def _check_alike(name: str, tree: PyTree, first_name: str, first: PyTree) -> Non
         own, expected = (describe(jax.tree.map(lambda x: x.spec, each)) for each in (tree, first))
         raise ValueError(
             f"{name} has rows of {own}, but {first_name} has rows of {expected}. All files need "
-            "the same fields and shapes. Leave out the file, or the fields that differ with fields=."
+            "the same fields and shapes. Leave out the file, or those that differ with fields=."
         )

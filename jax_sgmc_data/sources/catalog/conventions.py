@@ -42,7 +42,7 @@ class Tree(Protocol):
         """All of an array."""
 
     def scales(self, path: str) -> list[str | None]:
-        """For each axis of an array that has named ones, the path that its coordinates would have."""
+        """For each named axis of an array, the path that its coordinates would have."""
 
     def target(self, reference: Any) -> str | None:
         """The path that an attribute points to, if it is a reference."""

@@ -83,7 +83,7 @@ def default_fill(dtype: np.dtype) -> Any:
 
 
 def units(attrs: Mapping[str, Any], members: tuple[str, ...] = ()) -> str:
-    """pandas stores times as integers, which count seconds in one file and nanoseconds in another."""
+    """pandas stores times as integers, of seconds in one file and nanoseconds in another."""
     names = (f"{members[0]}_dtype", f"{members[0]}_kind") if members else ("value_type", "kind")
     for kind in (text(attrs, name) for name in names):
         if kind.startswith(("datetime64", "timedelta64")):

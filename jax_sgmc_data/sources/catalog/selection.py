@@ -22,7 +22,8 @@ def select(catalog: Listing, fields: Any, warns: bool = True) -> PyTree:
         if not found:
             names = catalog.names()
             raise ValueError(
-                f"{catalog.whereabouts} has no {catalog.noun}{'s' if name is None else f' {name!r}'}."
+                f"{catalog.whereabouts} has no {catalog.noun}"
+                f"{'s' if name is None else f' {name!r}'}."
                 + (
                     f"{did_you_mean(name, names)} The names are {names[:_MOST_LISTED]}."
                     if name

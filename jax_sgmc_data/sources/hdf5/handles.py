@@ -130,7 +130,8 @@ def _origin(item: Any) -> Origin:
             return OwnFile(item.file())
         except IsADirectoryError:
             raise IsADirectoryError(
-                f"{item.name} is a folder. Name the HDF5 files in it, as with a glob. {OTHER_READERS}"
+                f"{item.name} is a folder. Name the HDF5 files in it, as with a glob. "
+                f"{OTHER_READERS}"
             ) from None
     if isinstance(item, io.IOBase):
         if item.closed or isinstance(item, io.TextIOBase) or not item.seekable():

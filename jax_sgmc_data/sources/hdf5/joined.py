@@ -20,7 +20,7 @@ _FEW_DATASETS = 1000
 
 
 class _Rows(NamedTuple):
-    """The rows of a read that are of one kind: their places in it, and their numbers in the kind."""
+    """The rows of one kind in a read: their places in it, and their numbers in the kind."""
 
     kind: int
     places: np.ndarray

@@ -134,7 +134,7 @@ class ColumnCatalog(Listing):
         return tree
 
     def nulls(self, leaf: Leaf) -> np.ndarray:
-        """For each group, a number that is 0 only if a leaf has no null there. It may be `UNKNOWN`."""
+        """For each group, a number that is 0 only if a leaf has no null there, or `UNKNOWN`."""
         counts, spec = self.counts(leaf), self.entry(leaf).spec
         if None not in leaf.shape or spec is None:
             return counts.nulls

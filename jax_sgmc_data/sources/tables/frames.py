@@ -60,7 +60,8 @@ def _check_is_meant_as_text(name: str, labels: Sequence[str], codes: np.ndarray)
         if other != label:
             warn(
                 f"{name} comes as codes, but {other!a} and {label!a} get a code each, though they "
-                f"look the same. Spell them alike, as with .str.strip().str.normalize('NFC'). {advice}"
+                f"look the same. Spell them alike, as with .str.strip().str.normalize('NFC'). "
+                f"{advice}"
             )
             return
 

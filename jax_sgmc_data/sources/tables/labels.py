@@ -50,7 +50,7 @@ class LabelFinder:
 
 
 def misreading(labels: Sequence[str], counts: np.ndarray) -> tuple[list[str], str, str] | None:
-    """For text that is mostly numbers: some odd labels, and the reader's option that it likely lacked."""
+    """For text that is mostly numbers: some odd labels, and the option that would read it."""
     is_number = np.array([bool(_WRITTEN_NUMBER.fullmatch(label)) for label in labels], bool)
     if 2 * counts[is_number].sum() <= counts.sum():
         return None

@@ -187,7 +187,7 @@ class Layout:
         )
 
     def _large_integer(self, column: _Column) -> int | None:
-        """pandas makes floats of integers with nulls. This is one of them that float32 would round."""
+        """An integer that float32 would round, where pandas made floats because of nulls."""
         found, has_nulls = None, False
         for _, flat in (
             self.catalog.each_piece(column.leaf) if column.leaf.stored_as == "double" else ()

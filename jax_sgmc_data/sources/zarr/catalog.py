@@ -48,7 +48,8 @@ class ZarrCatalog(TreeCatalog):
             raise ValueError(f"{location.name}:{top} {error}.") from error
         if not is_store:
             raise ValueError(
-                f"{location.name} has no zarr.json, .zgroup or .zarray at {top!r}, so it is no Zarr "
+                f"{location.name} has no zarr.json, .zgroup or .zarray at {top!r}, so it is no "
+                "Zarr "
                 f"store. For several stores, pass a glob such as '*.zarr'. {OTHER_READERS}"
             )
         super().__init__(location.name, absolute(top, group.strip("/")), axis)

@@ -146,7 +146,7 @@ def check_refusals(found):
         assert "differ in their rows, which have other values" in found[f"{name} values"]
         assert "differ in their views" in found[f"{name} views"]
         assert "different seeds" in found[f"{name} seeds"]
-    assert "differ in the values" in found["maps"]
+    assert "differ in their rows, which have other values" in found["maps"]
     assert "row 79 is on a bad sector" in found["first read"]
     assert "row 47 is on a bad sector" in found["upload"]
     assert "missing.json" in found["checkpoint"]

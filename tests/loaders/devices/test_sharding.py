@@ -205,8 +205,8 @@ def test_a_failed_read_raises_on_all_devices_instead_of_hanging_them(loop):
         "chains": lambda: jax.vmap(total)(loader.init_state(0, chains=2)),
         "iterate": lambda: [batch.sum() for batch in loader.iterate(0)],
     }
-    # Outside jit, `scan` needs no callback, so there the error keeps its type.
-    kind, prefix = (OSError, "") if loop == "scan" else (Exception, "OSError: ")
+    # Outside jit, `scan` and `iterate` need no callback, so there the error keeps its type.
+    kind, prefix = (OSError, "") if loop in ("scan", "iterate") else (Exception, "OSError: ")
     with pytest.raises(kind, match=f"{prefix}row 47 is on a bad sector"):
         jax.block_until_ready(runs[loop]())
     assert loader.get_batch(loader.init_state(0))[1].tolist() == list(range(8))
