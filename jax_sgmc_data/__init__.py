@@ -18,18 +18,22 @@ from jax_sgmc_data.constructors import (
     zip,
 )
 from jax_sgmc_data.dataset import Dataset
+from jax_sgmc_data.inference.diagnosis import Diagnosis, diagnose
+from jax_sgmc_data.inference.exact.sampling import posterior
 from jax_sgmc_data.inference.runs import Run, open_run, run
 from jax_sgmc_data.loaders.device import DeviceLoader
 from jax_sgmc_data.loaders.host import HostLoader
 from jax_sgmc_data.loaders.state import MiniBatchInformation
+from jax_sgmc_data.orders.mixture import Mixture
 from jax_sgmc_data.orders.order import Order
 from jax_sgmc_data.orders.poisson import Poisson
 from jax_sgmc_data.orders.stratified import Stratified
 from jax_sgmc_data.orders.uniform import BlockShuffle, Replacement, Sequential, Shuffle, Symmetric
 from jax_sgmc_data.orders.weighted import Weighted
-from jax_sgmc_data.sources.choice import matrix
+from jax_sgmc_data.sources.choice import matrix, ragged
 from jax_sgmc_data.sources.source import Source
 from jax_sgmc_data.standard import load
+from jax_sgmc_data.transforms.packs import Pack
 from jax_sgmc_data.transforms.segments import Segment
 
 __version__ = "0.2.0"
@@ -39,11 +43,14 @@ __all__ = [
     "Dataset",
     "DeviceLoader",
     "DeviceNumpyDataLoader",
+    "Diagnosis",
     "HDF5Loader",
     "HostLoader",
     "MiniBatchInformation",
+    "Mixture",
     "NumpyDataLoader",
     "Order",
+    "Pack",
     "Poisson",
     "Replacement",
     "Run",
@@ -56,6 +63,7 @@ __all__ = [
     "Weighted",
     "augment",
     "concatenate",
+    "diagnose",
     "estimators",
     "from_arrays",
     "from_hdf5",
@@ -70,6 +78,8 @@ __all__ = [
     "load",
     "matrix",
     "open_run",
+    "posterior",
+    "ragged",
     "run",
     "streams",
     "zip",

@@ -29,6 +29,7 @@ from jax_sgmc_data.transforms.cache import cached
 from jax_sgmc_data.transforms.filtering import matching_rows
 from jax_sgmc_data.transforms.groups import Lots, cut, groups_of, whole_groups
 from jax_sgmc_data.transforms.host_maps import HostMap
+from jax_sgmc_data.transforms.packs import packed
 from jax_sgmc_data.transforms.pipeline import Pipeline
 from jax_sgmc_data.transforms.recoding import recoded
 from jax_sgmc_data.transforms.segments import Form
@@ -244,6 +245,36 @@ class Dataset:
         found = groups_of(self._pipeline, groups)
         form = whole_groups(found, pad_to)
         return Dataset(cut(self._pipeline, found, form, fingerprints.group_by()))
+
+    def pack(
+        self,
+        sizes: int | Mapping[str, int],
+        *,
+        slots: int | None = None,
+        offsets: Mapping[str, str] | None = None,
+        split: bool = False,
+        seed: Any = 0,
+    ) -> "Dataset":
+        """`Pack`s, each of which holds several rows with their ragged fields end to end.
+
+        Every row is in exactly one pack, so any order over the packs has unbiased weights.
+
+        Args:
+            sizes: The entries that a pack has room for, or a dict of that for each ragged field.
+                A field that is padded on the right and has a `<name>_mask` counts as ragged too.
+            slots: The most rows in a pack. By default, what the packing needs.
+            offsets: For a field of places, such as a graph's senders, the field that they point
+                into. They then point into the pack, and their padding just past its end.
+            split: Lets a row go on in another pack, so that packs are full. It then has a slot in
+                each. Otherwise a row that is too long is an error.
+            seed: Decides which rows share a pack.
+
+        >>> data = jsd.from_arrays({"x": jsd.ragged([[1, 2], [3], [4, 5, 6]])}).pack(3)
+        >>> pack = data.read([0, 1])
+        >>> sorted(zip(pack.rows["x"].tolist(), pack.slot["x"].tolist()))
+        [([1, 2, 3], [0, 0, 1]), ([4, 5, 6], [0, 0, 0])]
+        """
+        return Dataset(packed(self._pipeline, sizes, slots, offsets, split, seed))
 
     def apply(self, fn: Callable[["Dataset"], T]) -> T:
         """`fn(self)`, to put a function of your own in a chain."""

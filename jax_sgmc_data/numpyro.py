@@ -1,5 +1,6 @@
-"""Batches for NumPyro's models and guides. It needs the extra `numpyro`."""
+"""Batches and posteriors for NumPyro's models. It needs the extra `numpyro`."""
 
+from jax_sgmc_data.inference.numpyro_models import posterior
 from jax_sgmc_data.inference.plates import subsample
 
-__all__ = ["subsample"]
+__all__ = ["posterior", "subsample"]

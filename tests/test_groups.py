@@ -145,9 +145,9 @@ def test_a_part_with_no_group_gets_a_warning():
 
 
 @pytest.mark.parametrize("method", ["map", "map_host"])
-def test_ids_that_clash_behind_maps_get_a_warning(method):
+def test_ids_that_clash_behind_maps_are_refused(method):
     first, second = (jsd.from_table(pd.DataFrame({"id": list(x)}), ["id"]) for x in ("ab", "cd"))
-    with pytest.warns(UserWarning, match=r"codes of \['id'\] stand for other labels"):
+    with pytest.raises(ValueError, match="'id' has or is mapped from the categories"):
         jsd.concatenate([first, getattr(second, method)(lambda row: {"id": row["id"] * 1})])
 
 

@@ -6,11 +6,13 @@ import sys
 from typing import Any
 
 OLDEST = {
+    "blackjax": "1.7.1",
     "datasets": "4.0",
     "duckdb": "1.3",
     "fsspec": "2024.12",
     "numcodecs": "0.14",
-    "pyarrow": "18.0",
+    "optax": "0.2.6",
+    "pyarrow": "21.0",
     "zarr": "3.1.3",
 }
 """The lower bounds of the extras. A package that came without its extra may be older."""

@@ -76,6 +76,11 @@ def group_by() -> str:
     return "group_by()"
 
 
+def pack(sizes: list[int], offsets: dict[str, str], arrays: Sequence[np.ndarray]) -> str:
+    """The `arrays` say how long the rows are, and which are in which pack."""
+    return f"pack({sizes}, {sorted(offsets.items())}, {', '.join(map(of_numbers, arrays))})"
+
+
 def grouped(step: str, bounds: np.ndarray, members: np.ndarray | None) -> str:
     """One of the three steps above, within groups: where they start, and which rows they hold."""
     return f"{step}[{of_numbers(bounds)}, {'in order' if members is None else of_numbers(members)}]"

@@ -1,5 +1,6 @@
 """Rows sorted into groups by one id each, for stratified orders and for grouped views."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,15 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     numbers = np.repeat(starts - (np.cumsum(counts) - counts), counts)
     numbers += np.arange(len(numbers))
     return numbers
+
+
+def ranges_in_pieces(
+    starts: np.ndarray, counts: np.ndarray, entry_bytes: int
+) -> Iterator[np.ndarray]:
+    """`ranges`, in pieces of whole runs whose entries take about 16 MiB with their numbers."""
+    step = max(1, 2**24 // (entry_bytes + 8))
+    cuts = np.unique(np.searchsorted(np.cumsum(counts), np.arange(step, counts.sum(), step)))
+    return map(ranges, np.split(starts, cuts), np.split(counts, cuts))
 
 
 class MissingIdError(ValueError, TypeError):

@@ -19,6 +19,29 @@ def length_mask(lengths: np.ndarray, sizes: int | Sequence[int], left: bool = Fa
     return mask
 
 
+def slots_and_positions(
+    counts: np.ndarray, size: int, skipped: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """For packs of `size` entries: the slot of each entry's row, and its place in that row.
+
+    `counts` has the entries in each slot of each pack, and `skipped` the place at which each pack's
+    first row goes on. Padding has the slot past the last, and the place 0.
+
+    >>> [x.tolist() for x in slots_and_positions(np.array([[2, 1]]), 4)]
+    [[[0, 0, 1, 2]], [[0, 1, 0, 0]]]
+    """
+    packs, slots = counts.shape
+    counts = np.hstack([counts, size - counts.sum(axis=1, keepdims=True)])
+    numbers = np.tile(np.arange(slots + 1, dtype=np.int32), packs)
+    slot = np.repeat(numbers, counts.ravel()).reshape(packs, size)
+    starts = np.cumsum(counts, axis=1) - counts
+    starts[:, 0] -= 0 if skipped is None else skipped
+    position = np.repeat(starts.astype(np.int32), counts.ravel()).reshape(packs, size)
+    np.subtract(np.arange(size, dtype=np.int32), position, out=position)
+    position *= slot < slots
+    return slot, position
+
+
 def check_lengths(name: str, lengths: np.ndarray, length: int, indices: np.ndarray) -> None:
     """Refuses a row that is longer than `length`. `indices` are the numbers of the rows."""
     if lengths.max(initial=0) > length:

@@ -67,11 +67,11 @@ def logdensity_estimator(
     >>> float(estimate(3.0, minibatch))
     21.0
     """
-    _check_callable(logprior_fn=logprior_fn, loglikelihood_fn=loglikelihood_fn)
+    check_callable(logprior_fn=logprior_fn, loglikelihood_fn=loglikelihood_fn)
 
     def estimate(position: PyTree, minibatch: _Minibatch, *args: Any) -> jax.Array:
         likelihood = _batch_loglikelihood(loglikelihood_fn, position, minibatch, *args)
-        return _scalar("logprior_fn", logprior_fn, position) + likelihood
+        return scalar("logprior_fn", logprior_fn, position) + likelihood
 
     return estimate
 
@@ -129,7 +129,7 @@ class ControlVariates(Frozen):
         loader: Loader,
         center: PyTree,
     ) -> None:
-        _check_callable(logprior_fn=logprior_fn, loglikelihood_fn=loglikelihood_fn)
+        check_callable(logprior_fn=logprior_fn, loglikelihood_fn=loglikelihood_fn)
         if not isinstance(loader, Loader):
             raise TypeError(
                 f"loader must be a DeviceLoader or a HostLoader, but is a {type(loader).__name__}. "
@@ -178,7 +178,7 @@ class ControlVariates(Frozen):
             gradient(self._loglikelihood_fn, center, minibatch),
             # At a mode it is all rounding, and so would keep a run from knowing its step again.
             incidental(self._full_gradient),
-            jax.grad(_scalar, argnums=2)("logprior_fn", self._logprior_fn, position),
+            jax.grad(scalar, argnums=2)("logprior_fn", self._logprior_fn, position),
         )
         info, summed = minibatch[1], f"the gradient at the center was summed over {self._row_count}"
         estimate = if_same_row_count(estimate, info, self._row_count, f"{summed} rows", _OWN_LOADER)
@@ -252,7 +252,7 @@ def _full_gradient(
     store: Store, plan: Plan, loglikelihood_fn: _LogLikelihood, center: PyTree
 ) -> PyTree:
     def term(row: PyTree, position: PyTree) -> jax.Array:
-        return _scalar("loglikelihood_fn", loglikelihood_fn, position, row)
+        return scalar("loglikelihood_fn", loglikelihood_fn, position, row)
 
     # Summing the rows' own gradients would hold a copy of the parameters for each row of a batch.
     def total(position: PyTree) -> jax.Array:
@@ -279,7 +279,7 @@ def _batch_loglikelihood(
     batch = jax.tree.map(lambda field: _pad_with(first, jnp.asarray(field), mask), batch)
     position = jax.tree.map(lambda x: jnp.where(found, x, lax.stop_gradient(x)), position)
     per_row = jax.vmap(
-        lambda row: _scalar("loglikelihood_fn", loglikelihood_fn, position, row, *args)
+        lambda row: scalar("loglikelihood_fn", loglikelihood_fn, position, row, *args)
     )
     return weighted_sum(per_row(batch), info)
 
@@ -333,7 +333,8 @@ def _column(per_row: jax.Array, like: jax.Array) -> jax.Array:
     return jnp.expand_dims(per_row, range(1, like.ndim))
 
 
-def _scalar(name: str, fn: Callable[..., Any], *args: PyTree) -> jax.Array:
+def scalar(name: str, fn: Callable[..., Any], *args: PyTree) -> jax.Array:
+    """`fn(*args)`, which must be one number. Errors call the function `name`."""
     value = fn(*args)
     if not jnp.isscalar(value):
         raise ValueError(
@@ -353,7 +354,8 @@ def _check_rows(name: str, tree: PyTree, mask: jax.Array) -> None:
             )
 
 
-def _check_callable(**functions: Any) -> None:
+def check_callable(**functions: Any) -> None:
+    """Refuses an argument that is no function."""
     for name, fn in functions.items():
         if not callable(fn):
             raise TypeError(f"{name} must be a function, but is {fn!r:.200}.")

@@ -14,6 +14,7 @@ from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.base.masks import masks_of, spread_over
 from jax_sgmc_data.sources.source import Table, sweep
 from jax_sgmc_data.transforms.fills import depends_on_fills
+from jax_sgmc_data.transforms.packs import Pack
 from jax_sgmc_data.transforms.segments import Segment
 
 # How many values are widened to float64 at once. A whole slab of bytes would grow eightfold.
@@ -24,6 +25,8 @@ def moments(table: Table) -> tuple[PyTree, PyTree]:
     """The body of `Dataset.moments`."""
     if not len(table):
         raise ValueError("the data has 0 rows, so it has no mean. moments needs at least one.")
+    if any(isinstance(x, Pack) for x in jax.tree.leaves(table.spec, lambda x: isinstance(x, Pack))):
+        raise ValueError("moments would count the padding of packs as data. Call it before pack.")
     result = _moments(table)
     if depends_on_fills(table, _moments, result):
         raise ValueError(

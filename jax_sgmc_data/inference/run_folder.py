@@ -36,6 +36,7 @@ _IN_WORDS = {
     "key": "another seed",
     "dataset": "a dataset with other views",
     "order": "another order",
+    "sampler_chains": "another sampler, or another number of chains",
 }
 
 
@@ -149,7 +150,7 @@ class RunFolder:
         """Refuses a call whose settings or types are not those of the run that is here."""
         if difference := _difference(found, wanted):
             raise ValueError(
-                f"{self.path} holds a run with {difference}. Call run as before to go on with it. "
+                f"{self.path} holds a run with {difference}. Repeat its call to go on with it. "
                 "For a new run, pass overwrite=True or name another folder."
             )
 
@@ -395,7 +396,7 @@ def _difference(found: Manifest, wanted: Manifest) -> str | None:
     """How the run that was found differs, in words. It leaves out what follows from a cause."""
     settings = [
         _IN_WORDS.get(name, f"{name}={found.settings.get(name)}, not {value}")
-        for name, value in wanted.settings.items()
+        for name, value in {**dict.fromkeys(found.settings), **wanted.settings}.items()
         if found.settings.get(name) != value
     ]
     if settings:

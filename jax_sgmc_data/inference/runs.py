@@ -12,7 +12,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -49,6 +49,9 @@ from jax_sgmc_data.orders.keys import chain_keys, seed_key
 from jax_sgmc_data.orders.order import Order
 
 _MOST_STEPS = 2**62
+# A setting of a run whose one step moves this many chains, and gives samples and statistics.
+_SAMPLER_CHAINS = "sampler_chains"
+_CHECKPOINT_SECONDS = 60
 _SHARED_FOLDER = "Give every process the same folder, on a file system that they share."
 
 
@@ -61,20 +64,28 @@ class Run:
             if the run has a folder.
         carry: The carry after the last step.
         steps: The number of steps done, burn-in included.
+        statistics: From `posterior`, what the sampler did in each draw, by the names that ArviZ
+            knows, such as `diverging`. `lp` and `energy` leave out a constant. Otherwise empty.
     """
 
-    def __init__(self, samples: PyTree, carry: PyTree, steps: int, chains: int | None) -> None:
-        """`samples` has the draws on the first axis, as the files do."""
-        self.samples = jax.tree.map(lambda x: x.swapaxes(0, 1), samples) if chains else samples
+    def __init__(
+        self, outputs: PyTree, carry: PyTree, steps: int, settings: dict[str, Any]
+    ) -> None:
+        """`outputs` has the draws on the first axis, as the files do."""
+        self._has_chains = bool(settings["chains"] or _SAMPLER_CHAINS in settings)
+        if self._has_chains:
+            outputs = jax.tree.map(lambda x: x.swapaxes(0, 1), outputs)
+        self.statistics: dict[str, np.ndarray]
+        self.samples, self.statistics = outputs if _SAMPLER_CHAINS in settings else (outputs, {})
         self.carry = carry
         self.steps = steps
-        self._chains = chains
 
     def to_arviz(self) -> Any:
         """The samples as the `posterior` of a `DataTree`, or before ArviZ 1, an `InferenceData`.
 
         A variable is named by its place in the output, as in `layer.bias`. An output that is one
-        array is called `output`. It needs the extra `arviz`.
+        array is called `output`. Any `statistics` are its `sample_stats`. It needs the extra
+        `arviz`.
         """
         arviz = import_extra("arviz", "arviz", "to_arviz")
         posterior: dict[str, np.ndarray] = {}
@@ -87,12 +98,15 @@ class Run:
                     "the samples to arviz.from_dict under other names."
                 )
             x = x if x.dtype.isbuiltin == 1 else x.astype(np.float32)  # bfloat16 and its kin.
-            posterior[name] = x if self._chains else x[None]
+            posterior[name] = x if self._has_chains else x[None]
         if not posterior:
             raise ValueError("this run has no samples for ArviZ, since its step has no output.")
+        groups = {"posterior": posterior}
+        if self.statistics:
+            groups["sample_stats"] = self.statistics
         if arviz.__version__.startswith("0."):
-            return arviz.from_dict(posterior=posterior)
-        return arviz.from_dict({"posterior": posterior})
+            return arviz.from_dict(**groups)
+        return arviz.from_dict(groups)
 
     def __repr__(self) -> str:
         return f"Run({self.steps} steps, samples={describe(spec_of(self.samples))})"
@@ -110,7 +124,7 @@ def run(
     count: int | None = None,
     burn_in: int = 0,
     thin: int = 1,
-    checkpoint_seconds: float = 60,
+    checkpoint_seconds: float = _CHECKPOINT_SECONDS,
     progress: bool = False,
     overwrite: bool = False,
     check: bool = True,
@@ -190,19 +204,73 @@ def open_run(path: str | os.PathLike[str]) -> Run:
         )
     samples = rebuild(manifest.output, iter(folder.samples(manifest, saved.steps)))
     carry = rebuild(manifest.carry, iter(with_keys(leaves_of(manifest.carry), saved.carry)))
-    return Run(samples, carry, saved.steps, manifest.settings["chains"])
+    return Run(samples, carry, saved.steps, manifest.settings)
+
+
+class SamplerCall:
+    """`run`, for a sampler of the library's own, whose step moves all `chains` together.
+
+    A folder knows such a run by its `model` and not by its step, which differs with the tuning and
+    with where the rows live. The step's output is the samples and the statistics of all chains.
+    """
+
+    def __init__(self, loader: Loader, model: Computation, chains: int, seed: Any) -> None:
+        self._loader, self._sampler = loader, _Sampler(model, chains)
+        self._words = to_host(seed_key(seed))
+        self.key = jax.random.wrap_key_data(jax.numpy.asarray(self._words), impl="threefry2x32")
+
+    def last_carry(self, path: str | os.PathLike[str] | None, overwrite: bool) -> PyTree:
+        """That of the run to go on with, if there is one. It refuses another model's folder."""
+        return None if path is None else self._call(None, None, 0).last_carry(path, overwrite)
+
+    def run(
+        self, step: Any, carry: PyTree, path: Any, steps: int, progress: bool, overwrite: bool
+    ) -> Run:
+        call = self._call(step, checked_carry(carry, None), steps)
+        if path is None:
+            return call.in_memory(progress)
+        return call.in_folder(RunFolder(path), _CHECKPOINT_SECONDS, progress, overwrite, True)
+
+    def _call(self, step: Any, carry: PyTree, steps: int) -> "_Call":
+        settings = Settings(chains=None, count=None, burn_in=0, thin=1)
+        return _Call(self._loader, step, settings, self._words, carry, steps, self._sampler)
+
+
+class _Sampler(NamedTuple):
+    model: Computation
+    chains: int
 
 
 class _Call:
     """One call of `run`, with checked arguments. Every process of the team goes through it."""
 
     def __init__(
-        self, loader: Loader, step: Any, settings: Settings, key: Any, carry: PyTree, steps: int
+        self,
+        loader: Loader,
+        step: Any,
+        settings: Settings,
+        key: Any,
+        carry: PyTree,
+        steps: int,
+        sampler: _Sampler | None = None,
     ) -> None:
+        self._sampler = sampler
         self._loader, self._step, self._settings = loader, step, settings
         self._key, self._carry, self._steps = key, carry, steps
         self._plan, self._store = plan_and_store(loader)
         self._team = team_of(self._plan, carry)
+
+    def last_carry(self, path: str | os.PathLike[str], overwrite: bool) -> PyTree:
+        folder = RunFolder(path)
+        with processes.together(self._team):
+            found, saved = _found_in(folder, overwrite)
+            if not (found and saved):
+                return None
+            folder.check(found, self._manifest()._replace(carry=found.carry, output=found.output))
+            if self._sampler and saved.recipe:
+                change = self._sampler.model.difference(saved.recipe.step)
+                self._refuse(folder, change and f"another model ({change})")
+        return rebuild(found.carry, iter(saved.carry))
 
     def in_memory(self, progress: bool) -> Run:
         manifest = self._manifest()
@@ -218,10 +286,7 @@ class _Call:
     ) -> Run:
         team = self._team
         with processes.together(team):
-            if overwrite:
-                folder.check_may_overwrite()
-            found = None if overwrite else folder.manifest()
-            saved = folder.checkpoint(found) if found else None
+            found, saved = _found_in(folder, overwrite)
         manifest = self._manifest()
         _check_processes_agree(team, manifest, self._steps, saved)
         with processes.together(team):
@@ -232,7 +297,8 @@ class _Call:
                     manifest.settings["order"] = found.settings["order"]
                 typed = found.carry if has_weak_types(self._carry) else outline_of(self._carry)
                 folder.check(found, manifest._replace(carry=typed, output=found.output))
-        code = outline_of_code(self._step)  # Before a call can change what it refers to.
+        # Before a call can change what it refers to.
+        code = outline_of_code(None if self._sampler else self._step)
         chains = self._chains(saved.steps if saved else 0)
         manifest = manifest._replace(
             carry=outline_of(chains.carry), output=outline_of(chains.draw_spec)
@@ -244,7 +310,9 @@ class _Call:
             if saved and not self._steps:  # It only opens the run.
                 recipe = saved.recipe
             else:
-                step = Computation(chains.operations(), code)
+                step = (
+                    self._sampler.model if self._sampler else Computation(chains.operations(), code)
+                )
                 recipe = self._recipe(folder, found, saved, step, given, check)
         if saved:
             chains.restore(saved.carry)
@@ -290,6 +358,8 @@ class _Call:
             "parts": plan.whole.parts,
             "first_slot": 0 if plan.first_slot is None else int(plan.first_slot[0]),
         }
+        if self._sampler:
+            facts = {_SAMPLER_CHAINS: self._sampler.chains, **facts}
         return Manifest(facts, outline_of(jax.eval_shape(plain, self._loader.spec)), None, None)
 
     def _chains(self, done: int) -> Chains:
@@ -332,20 +402,32 @@ class _Call:
         recipe = recipe.after(earlier, saved.carry)
         if not check:
             return recipe
-        change = earlier and ", and ".join(recipe.differences(earlier))
+        change = ", and ".join(recipe.differences(earlier)) if earlier else None
         if not earlier and found.batch_values:
             change = other_data(self._loader, found.batch, found.batch_values)
-        if change:
-            raise ValueError(
-                f"{folder.path} holds a run with {change}. Its samples are not those of this call. "
-                "For a new run, pass overwrite=True or name another folder. To go on with this "
-                "one in spite of the change, pass check=False."
-            )
+        self._refuse(folder, change)
         return recipe
 
+    def _refuse(self, folder: RunFolder, change: str | None) -> None:
+        if change:
+            anyway = " To go on with this one in spite of the change, pass check=False."
+            raise ValueError(
+                f"{folder.path} holds a run with {change}. Its samples are not those of this call. "
+                "For a new run, pass overwrite=True or name another folder."
+                + ("" if self._sampler else anyway)
+            )
+
     def _result(self, chains: Chains, session: Session, draws: list[np.ndarray]) -> Run:
-        samples = jax.tree.unflatten(jax.tree.structure(chains.draw_spec), draws)
-        return Run(samples, chains.carry, session.latest.steps, self._settings.chains)
+        outputs = jax.tree.unflatten(jax.tree.structure(chains.draw_spec), draws)
+        return Run(outputs, chains.carry, session.latest.steps, self._manifest().settings)
+
+
+def _found_in(folder: RunFolder, overwrite: bool) -> tuple[Manifest | None, Checkpoint | None]:
+    """What there is to go on from."""
+    if overwrite:
+        folder.check_may_overwrite()
+    found = None if overwrite else folder.manifest()
+    return found, folder.checkpoint(found) if found else None
 
 
 def _warn_of_not_finite(first_steps: np.ndarray) -> None:

@@ -89,25 +89,55 @@ def _touch_and_gather(values: jax.Array, row: jax.Array) -> jax.Array:
 
 
 class Sparse(DeviceRows):
-    """A matrix in CSR form, as in `CompressedRows`. No row has more than `longest` entries."""
+    """A matrix whose rows are runs of `places` and `values`, none of more than `longest`."""
 
-    _dynamic = ("starts", "places", "values")
+    _dynamic = ("starts", "counts", "places", "values")
 
-    def __init__(self, starts: Any, places: Any, values: Any, width: int, longest: int) -> None:
-        self.starts, self.places, self.values = starts, places, values
+    def __init__(self, starts: Any, counts: Any, entries: Any, width: int, longest: int) -> None:
+        self.starts, self.counts, (self.places, self.values) = starts, counts, entries
         self.width, self.longest = width, longest
 
     def take(self, row: jax.Array) -> jax.Array:
         flat = row.reshape(-1, 1)
         dense = jnp.zeros((math.prod(row.shape), self.width), self.values.dtype)
         if self.longest:
-            entry = self.starts[flat] + jnp.arange(self.longest, dtype=jnp.int32)[None]
+            within = jnp.arange(self.longest, dtype=jnp.int32)[None]
+            entry = self.starts[flat] + within
             # Past a row's last entry, a place outside the row makes the scatter drop the value.
-            place = jnp.where(entry < self.starts[flat + 1], self.places[entry], self.width)
+            place = jnp.where(within < self.counts[flat], self.places[entry], self.width)
             target = dense.at[jnp.arange(len(dense))[:, None], place]
             add = target.max if dense.dtype == bool else target.add
             dense = add(self.values[entry], mode="drop")
         return dense.reshape((*row.shape, self.width))
+
+
+class Padded(DeviceRows):
+    """A ragged field, whose rows are runs of `values` as in `RaggedColumn`."""
+
+    _dynamic = ("starts", "counts", "values")
+
+    def __init__(self, starts: Any, counts: Any, values: Dense, width: int) -> None:
+        self.starts, self.counts, self.values, self.width = starts, counts, values, width
+
+    def take(self, row: jax.Array) -> jax.Array:
+        within = jnp.minimum(_places(row, self.width), self.counts[row][..., None] - 1)
+        return self.values.take(self.starts[row][..., None] + within)
+
+
+class LengthMask(DeviceRows):
+    """The mask of a ragged field."""
+
+    _dynamic = ("counts",)
+
+    def __init__(self, counts: jax.Array, width: int) -> None:
+        self.counts, self.width = counts, width
+
+    def take(self, row: jax.Array) -> jax.Array:
+        return _places(row, self.width) < self.counts[row][..., None]
+
+
+def _places(row: jax.Array, width: int) -> jax.Array:
+    return jnp.arange(width, dtype=jnp.int32).reshape((1,) * row.ndim + (-1,))
 
 
 class Chosen(DeviceRows):

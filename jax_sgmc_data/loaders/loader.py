@@ -120,7 +120,7 @@ class Loader(Frozen):
         plan = self._plan
         refuse_random("gather", plan.random_maps)
         rows = row_numbers(indices, self.observation_count)
-        return self._store.compiled(_gathered, plan)(rows)
+        return self._store.compiled(gathered, plan)(rows)
 
     def position(self, state: State) -> tuple[Any, Any]:
         """The epoch, and the row within it, at which the next batch starts.
@@ -395,6 +395,12 @@ def plan_and_store(loader: Loader) -> tuple[Plan, Store]:
     return loader._plan, loader._store  # noqa: SLF001
 
 
+def in_row_order(loader: Loader, batch_size: int) -> Loader:
+    """A loader that shares this one's rows, and gives them in turn, about `batch_size` at once."""
+    plan, _ = plan_and_store(loader)
+    return replaced(loader, _plan=plan.in_row_order().resized(batch_size))
+
+
 def _new_state(store: Store, plan: Plan, key: Word, cursor: Word) -> State:
     cache = vary_like(store.empty_cache(plan, key.shape[:-1]), (key, plan.first_slot))
     key, cursor = plan.placement.place((jnp.asarray(key), jnp.asarray(cursor)))
@@ -424,7 +430,9 @@ def _several(
     return plan.whole.advance(cursor, count), jax.vmap(finish)(starts, store.block(plan, at, count))
 
 
-def _gathered(store: Store, plan: Plan, indices: jax.Array) -> PyTree:
+def gathered(store: Store, plan: Plan, indices: jax.Array) -> PyTree:
+    """The body of `Loader.gather`."""
+
     def finish(maps: TracedMaps | None, rows: PyTree) -> PyTree:
         if maps is not None:
             rows = map_rows_with(maps, rows, Seeds.fixed(indices.size).words)

@@ -131,6 +131,16 @@ class Plan(Frozen):
             self, whole=_bind(_IN_ROW_ORDER, whole.row_count, whole.batch_size, whole.parts)
         )
 
+    def resized(self, batch_size: int) -> Self:
+        """This plan of a full pass with larger or smaller batches, which all devices can share."""
+        whole, count = self.whole, self.placement.count
+        width = -(-batch_size // count) * count
+        digests: Any = digest(*identity(_IN_ROW_ORDER)), int(np.asarray(self.digests)[1])
+        if not self.draws_on_host:
+            digests = self.placement.replicate(np.array(digests, np.uint32))
+        whole = _bind(_IN_ROW_ORDER, whole.row_count, width, whole.parts)
+        return replaced(self, whole=whole, width=width, digests=digests)
+
     def may_pad(self, state: State) -> bool:
         """Whether any batch from `state` on can hold padding."""
         between_batches = state.multiple_of % self.whole.batch_size > 0

@@ -16,6 +16,8 @@ from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.workers.threads import usable_cores
 
 DEFAULT_LIMIT = 2**30
+FITS_ON_DEVICE = 2**30
+"""Where the library chooses the loader, data of up to this many bytes goes to the device."""
 
 # Large enough to hide the cost of Python, and small enough to stay in a CPU's caches.
 _READ_BYTES = 2**22
@@ -109,6 +111,14 @@ class Sizes:
     def iterator(self) -> int:
         return min(_LONGEST_DELIVERY, self._fitting(_READ_BYTES))
 
+    def pass_rows(self) -> int:
+        """The most rows in a batch of a full pass whose batch size the library chooses."""
+        return max(1, _READ_BYTES // max(1, self.row_bytes))
+
+    def held_rows(self) -> int:
+        """The most rows that a sampler may gather and hold, beside its full passes."""
+        return DEFAULT_LIMIT // (2 * _COPIES) // (self.row_bytes + _SLOT_BYTES)
+
     def run(self, chains: int, count: int, platform: str) -> "RunSizes":
         """For a run on this `platform`, whose steps each take `count` batches of all `chains`."""
         block = max(1, self.driven_loop(None, chains) // count)
@@ -185,6 +195,13 @@ class HostSizes(Sizes):
 
     def iterator(self) -> int:
         return min(_LONGEST_DELIVERY, self._first(self.block(1, _SENT_BYTES)))
+
+    def pass_rows(self) -> int:
+        fitting = self.held_rows() // (2 * (self.cached_batches or 1))
+        return max(1, min(super().pass_rows(), fitting))
+
+    def held_rows(self) -> int:
+        return self.total // (2 * _COPIES) // (self.row_bytes + _SLOT_BYTES)
 
     def block(self, chains: int, wanted_bytes: int = _READ_BYTES, is_all: bool = False) -> int:
         """The batches in a block of each of `chains` chains. More may run, unless `is_all`."""

@@ -13,20 +13,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sgmc_data.base.fields import PyTree, device_spec, row_bytes
-from jax_sgmc_data.base.grouping import ranges
+from jax_sgmc_data.base.fields import PyTree, device_spec, field_name, row_bytes
+from jax_sgmc_data.base.grouping import ranges_in_pieces
 from jax_sgmc_data.base.traces import holds_tracer
-from jax_sgmc_data.loaders.device_rows import Chosen, Cut, Dense, Sparse
+from jax_sgmc_data.loaders.device_rows import Chosen, Cut, Dense, LengthMask, Padded, Sparse
 from jax_sgmc_data.loaders.placement import Placement
 from jax_sgmc_data.orders.parts import Parts
 from jax_sgmc_data.orders.schedule import ROW_LIMIT, Schedule
 from jax_sgmc_data.sources.arrays import ArrayColumn, aligned_empty
 from jax_sgmc_data.sources.columns import Columns
 from jax_sgmc_data.sources.concatenated import Concatenated
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Table, sweep
 from jax_sgmc_data.sources.sparse import SparseColumn
 from jax_sgmc_data.transforms.host_maps import HostCast
 from jax_sgmc_data.transforms.segments import Cuts, Segmented
+from jax_sgmc_data.transforms.unpadding import (
+    Unpadded,
+    end_to_end,
+    other_fields,
+    ragged_fields,
+    unpadded,
+)
 from jax_sgmc_data.transforms.views import Selection, Zipped, rows_at
 
 _INDEX_BYTES = 4
@@ -90,6 +98,11 @@ def _upload(rows: _Rows) -> PyTree:
     rows = rows.of(tables)
     if any(isinstance(table, Selection) for table in tables):
         return _upload(_without_selections(rows))
+    ragged = [ragged_fields(table.spec, table.legends) for table in tables]
+    if ragged[0] and all(own == ragged[0] for own in ragged) and not isinstance(tables[0], Zipped):
+        if rows.is_part:
+            return rows.chosen_from(_with_ragged(_Rows(tables), ragged[0]))
+        return _with_ragged(rows, ragged[0])
     if all(isinstance(table, Zipped) for table in tables):
         branches = zip(*(table.parts for table in tables), strict=True)
         return tuple(_upload(rows.of(list(branch))) for branch in branches)
@@ -193,32 +206,62 @@ def _field(rows: _Rows) -> PyTree:
 
 
 def _sparse(rows: _Rows) -> Sparse:
-    spec = device_spec(rows.tables[0].spec)
-    matrices = [_uncast(table) for table in rows.tables]
-    counts = np.concatenate([np.diff(x.tree.storage.starts) for x, _ in matrices])
-    offsets = np.cumsum([0, *(len(x.tree.storage.entries) for x, _ in matrices)])
-    starts: Any = np.concatenate(
-        [at + x.tree.storage.starts[:-1] for at, (x, _) in zip(offsets, matrices, strict=False)]
-    )
-    if rows.chosen is not None:
-        starts, counts = starts[rows.chosen], counts[rows.chosen]
-    name = matrices[0][0].tree.name
-    if counts.sum() >= ROW_LIMIT - counts.max(initial=0):
+    spec, parts = device_spec(rows.tables[0].spec), []
+    for matrix, specs in map(_uncast, rows.tables):
+        storage = matrix.tree.storage
+        entries: Table = storage.entries
+        for each in (*specs, spec):
+            entries = HostCast(entries, (np.dtype(np.int32), each.dtype))
+        parts.append(Unpadded(storage.starts[:-1], storage.counts, entries))
+    column = _uncast(rows.tables[0])[0].tree
+    starts, counts, (places, values) = _runs(column.name, end_to_end(parts), rows.chosen)
+    column.check_places(places)
+    entries = jax.device_put((places, values))
+    longest = int(counts.max(initial=0))
+    return Sparse(_indices(starts), _indices(counts), entries, spec.shape[0], longest)
+
+
+def _with_ragged(rows: _Rows, masks: dict[int, int]) -> PyTree:
+    """A table with ragged fields, for the number of each of which `masks` has that of its mask."""
+    specs, structure = jax.tree.flatten_with_path(rows.tables[0].spec)
+    fields: dict[int, Any] = {}
+    for number, mask in masks.items():
+        path, spec = specs[number]
+        field = end_to_end([unpadded(table, number, mask) for table in rows.tables])
+        stored = field._replace(counts=np.maximum(field.counts, 1))
+        starts, counts, values = _runs(field_name(path), stored, rows.chosen)
+        entries = Dense(jax.device_put(_flat(values)), values.shape[1:])
+        fields[number] = Padded(_indices(starts), _indices(counts), entries, spec.shape[0])
+        real = field.counts if rows.chosen is None else field.counts[rows.chosen]
+        fields[mask] = LengthMask(_indices(real), spec.shape[0])
+    numbers, *_ = first = other_fields(rows.tables[0], masks)
+    if numbers:
+        others = [first[1], *(other_fields(table, masks)[1] for table in rows.tables[1:])]
+        uploaded = _upload(rows.of(others))
+        if isinstance(uploaded, Chosen):  # Its rows repeat.
+            uploaded = [Chosen(field, uploaded.rows) for field in uploaded.fields]
+        fields |= zip(numbers, uploaded, strict=True)
+    return jax.tree.unflatten(structure, map(fields.get, range(len(specs))))
+
+
+def _runs(name: str, field: Unpadded, chosen: np.ndarray | None) -> tuple[Any, Any, PyTree]:
+    """The starts, the counts and a copy of the entries of the `chosen` rows, in stored order."""
+    starts, counts = (x if chosen is None else x[chosen] for x in (field.starts, field.counts))
+    if (total := int(counts.sum())) >= ROW_LIMIT - counts.max(initial=0):
         raise ValueError(
-            f"{name} has {counts.sum()} nonzeros, but a DeviceLoader holds fewer than 2**31. Use a "
+            f"{name} has {total} entries, but a DeviceLoader holds fewer than 2**31. Use a "
             "HostLoader."
         )
-    entries: list[Table] = []
-    for matrix, specs in matrices:
-        table: Table = matrix.tree.storage.entries
-        for each in (*specs, spec):
-            table = HostCast(table, (np.dtype(np.int32), each.dtype))
-        entries.append(table)
-    places, values = _copy(Selection(Concatenated(entries), ranges(starts, counts), ""))
-    matrices[0][0].tree.check_places(places)
-    places, values = jax.device_put((places, values))
-    starts = _indices(np.append(0, np.cumsum(counts)))
-    return Sparse(starts, places, values, spec.shape[0], longest=int(counts.max(initial=0)))
+    order, spec = np.argsort(starts, kind="stable"), device_spec(field.entries.spec)
+    copies, end = jax.tree.map(lambda x: aligned_empty((total, *x.shape), x.dtype), spec), 0
+    for numbers in ranges_in_pieces(starts[order], counts[order], row_bytes(spec)):
+        entries = field.entries.read_as(numbers, spec, Reading())
+        for copy, values in zip(jax.tree.leaves(copies), jax.tree.leaves(entries), strict=True):
+            copy[end : end + len(numbers)] = values
+        end += len(numbers)
+    new_starts = np.empty_like(starts)
+    new_starts[order] = np.cumsum(counts[order]) - counts[order]
+    return new_starts, counts, copies
 
 
 def _dense(rows: _Rows) -> PyTree:

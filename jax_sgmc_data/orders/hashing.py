@@ -25,6 +25,7 @@ class Domain(enum.IntEnum):
     HOST_MAP = 7
     PART = 8
     STEP = 9
+    PACK = 10
 
 
 def mix(x: Word) -> Word:

@@ -123,8 +123,8 @@ def _from_lists(name: str, lists: Any) -> np.ndarray:
         array = np.asarray(lists)
     except ValueError as error:
         raise ValueError(
-            f"{name} has rows of different shapes. Pad them to one shape, and pass their lengths "
-            "or a mask as another field. Or lay them end to end, and use group_by."
+            f"{name} has rows of different shapes. Pass them to jsd.ragged, or pad them to one "
+            "shape and give their mask as another field."
         ) from error
     check_nothing_masked(name, lists)
     if array.dtype.kind == "f":

@@ -147,6 +147,12 @@ class Flattened:
             found[self._rows_of(np.flatnonzero(nulls), depth)] = True
         return found
 
+    def rows_of_values(self) -> np.ndarray:
+        """The row of each of the `values`."""
+        depth = len(self.lengths)
+        nulls = self.nulls.get(depth, np.zeros(len(self.values), bool))
+        return self._rows_of(np.flatnonzero(~nulls), depth)
+
     def present(self, shape: Sequence[int]) -> np.ndarray:
         """Which places of rows of `shape` the `values` fill. There must be no `misfit`."""
         present = np.ones(self.row_count, bool)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_sgmc_data.base.arguments import known, whole_number
 from jax_sgmc_data.base.fields import DoesNotFitError, PyTree, narrow, native, unsupported
 
 
@@ -46,6 +47,60 @@ def matrix(*names: str, dtype: Any = None) -> Matrix:
     return Matrix(names, native(wanted))
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ragged:
+    """A field whose rows differ in length. As a pytree, it holds columns, arrays or names."""
+
+    values: Any
+    lengths: Any
+    pad_to: int | None = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Given:
+    """An array that stands in `fields` in the place of a name. As a pytree, it is empty."""
+
+    array: Any
+
+
+def ragged(values: Any, lengths: Any = None, *, pad_to: int | None = None) -> Ragged:
+    """In a dict of arrays, or in `fields`: a field whose rows differ in length.
+
+    It is stored without padding. A row comes padded with its last entry, beside a boolean field
+    `<name>_mask`. `Dataset.pack` fills batches with such rows without padding each.
+
+    Args:
+        values: The entries of all rows end to end, as an array or a name. Without `lengths`, the
+            name of a table's list column, or a list with an array for each row.
+        lengths: The number of entries in each row, which may be 0, as an array or a name.
+        pad_to: The length in which rows come. By default, that of the longest.
+
+    >>> data = jsd.from_arrays({"x": jsd.ragged(np.array([1, 2, 3, 4]), lengths=[3, 1])})
+    >>> {name: x.tolist() for name, x in data.read([0, 1]).items()}
+    {'x': [[1, 2, 3], [4, 4, 4]], 'x_mask': [[True, True, True], [True, False, False]]}
+    """
+    pad_to = None if pad_to is None else whole_number("pad_to", pad_to)
+    is_of_rows = isinstance(values, list | tuple) or getattr(values, "dtype", None) == np.object_
+    if lengths is None and is_of_rows:
+        rows = [known(f"row {number}", row) for number, row in enumerate(values)]
+        full = [row for row in rows if row.shape[:1] != (0,)]  # An empty list has no real type.
+        if not all(row.ndim and row.shape[1:] == full[0].shape[1:] for row in full):
+            raise ValueError(
+                "ragged takes a list of rows that differ only on their first axis, or flat values "
+                "with the lengths of their rows, as in ragged(values, lengths)."
+            )
+        values = np.concatenate(full or rows or [np.zeros(0)])
+        lengths = np.array([len(row) for row in rows], np.int64)
+    return Ragged(values, lengths, pad_to)
+
+
+def ragged_among(tree: PyTree) -> list[Ragged]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Ragged))
+    return [node for node in nodes if isinstance(node, Ragged)]
+
+
 def shaped(fields: Any, named: Callable[[str], PyTree]) -> PyTree:
     """The pytree that `fields` asks for, with `named(name)` in the place of each name."""
     if isinstance(fields, str):
@@ -54,6 +109,12 @@ def shaped(fields: Any, named: Callable[[str], PyTree]) -> PyTree:
         return {name: named(name) for name in fields}
     if isinstance(fields, Matrix):
         return Matrix(tuple(map(named, fields.parts)), fields.dtype)
+    if isinstance(fields, Ragged):
+        values, lengths = (
+            named(x) if isinstance(x, str) else None if x is None else Given(x)
+            for x in (fields.values, fields.lengths)
+        )
+        return Ragged(values, lengths, fields.pad_to)
     if isinstance(fields, Mapping):
         return {key: shaped(value, named) for key, value in fields.items()}
     if isinstance(fields, tuple):

@@ -1,5 +1,8 @@
 """A chunked array as one field of a table."""
 
+from typing import Any
+
+import jax
 import numpy as np
 
 from jax_sgmc_data.sources.chunked import Chunked
@@ -7,18 +10,19 @@ from jax_sgmc_data.sources.columns import Member
 
 
 class ChunkedColumn(Member):
-    """All of a `Chunked` whose row is a single array."""
+    """The field of a `Chunked` that has this `number`, or its only one."""
 
     storage: Chunked
     read_by = "whole chunks"
 
-    def __init__(self, storage: Chunked) -> None:
-        self.storage = storage
-        self.name, self.length, self.spec = storage.name, len(storage), storage.spec
+    def __init__(self, storage: Chunked, number: int = 0, name: str | None = None) -> None:
+        self.storage, self._number = storage, number
+        self.name, self.length = name or storage.name, len(storage)
+        self.spec = jax.tree.leaves(storage.spec)[number]
         self.chunk_rows = storage.chunk_rows
 
-    def extract(self, rows: np.ndarray) -> np.ndarray:
-        return rows
+    def extract(self, rows: Any) -> np.ndarray:
+        return jax.tree.leaves(rows)[self._number]
 
     def close(self) -> None:
         self.storage.close()

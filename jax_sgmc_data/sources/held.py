@@ -14,6 +14,7 @@ from jax_sgmc_data.base.foreign import is_of
 from jax_sgmc_data.sources.arrays import ArrayColumn, as_numpy, is_values
 from jax_sgmc_data.sources.columns import Column, Columns, common_length
 from jax_sgmc_data.sources.hdf5.table import backed_column
+from jax_sgmc_data.sources.ragged import with_ragged_columns
 from jax_sgmc_data.sources.source import CHEAP_BYTES
 from jax_sgmc_data.sources.sparse import SparseColumn
 from jax_sgmc_data.sources.xarray import is_xarray, xarray_column
@@ -26,13 +27,13 @@ _SMALL_BYTES = 2**20
 
 def array_table(tree: PyTree) -> Columns:
     """The table of a pytree of equally long arrays. Tables of named columns become dicts."""
-    tree = _convert((), tree)
+    (tree,) = with_ragged_columns([_convert((), tree)])
     fields = jax.tree.leaves_with_path(tree)
     advice = ""
     if any(isinstance(key, jax.tree_util.SequenceKey) for path, _ in fields for key in path):
         advice = (
-            " Each array in a list or tuple counts as a field; if they are the rows of one, pad "
-            "them to one length and np.stack them."
+            " Each array in a list or tuple counts as a field; if they are the rows of one, "
+            "np.stack them, or pass them to jsd.ragged."
         )
     common_length([x.name for _, x in fields], [x.length for _, x in fields], advice)
     return Columns(tree)

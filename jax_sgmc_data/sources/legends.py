@@ -23,6 +23,7 @@ class Legend:
         headings: The name of each place on a row's first axis, such as a gene's.
         is_sparse: Whether it is worth storing by its nonzeros.
         made_from: If a map computed it, the labels of each field of codes that went into it.
+        ragged: On a padded field and on its mask, a number that ties the two together.
     """
 
     labels: tuple[Any, ...] | None = None
@@ -30,6 +31,7 @@ class Legend:
     units: str = ""
     is_sparse: bool = False
     made_from: tuple[tuple[Any, ...], ...] = ()
+    ragged: int | None = None
 
 
 PLAIN = Legend()
@@ -78,7 +80,11 @@ def joint_legends(parts: Sequence[Legends]) -> dict[str, Legend]:
         for name, legend in part.items():
             where = f"field {name!r}" if name else "the data"
             found[name] = _joint(found.get(name, legend), legend, where, number)
-    return found
+    # A part that says nothing of a field may pad it in any way.
+    return {
+        name: x if all(name in part for part in parts) else dataclasses.replace(x, ragged=None)
+        for name, x in found.items()
+    }
 
 
 def same_units(first: str, second: str) -> bool:
@@ -130,7 +136,8 @@ def _joint(known: Legend, own: Legend, where: str, number: int) -> Legend:
         labels = merged(known.labels, own.labels, "has")
     is_sparse = known.is_sparse and own.is_sparse
     made_from = known.made_from or own.made_from
-    return Legend(labels, first or second, known.units or own.units, is_sparse, made_from)
+    ragged = known.ragged if known.ragged == own.ragged else None
+    return Legend(labels, first or second, known.units or own.units, is_sparse, made_from, ragged)
 
 
 def _merged(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...] | None:

@@ -25,6 +25,7 @@ from jax_sgmc_data.sources.catalog.codes import text_column
 from jax_sgmc_data.sources.catalog.entries import Catalog, Entry, Fault, Problem, Storage
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.files import OTHER_READERS, File
+from jax_sgmc_data.sources.ragged import with_ragged_columns
 from jax_sgmc_data.sources.source import CHEAP_BYTES
 
 # NumPy's own limit would refuse a structured array of a few hundred columns.
@@ -85,7 +86,7 @@ def npy_table(paths: PyTree) -> Columns:
         catalog = NpyCatalog(path)
         return columns_of([catalog], "" if "" in catalog.entries() else None)[0]
 
-    return Columns(jax.tree.map(columns, paths))
+    return Columns(*with_ragged_columns([jax.tree.map(columns, paths)]))
 
 
 class NpyCatalog(Catalog):

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.sources.arrays import aligned_empty
-from jax_sgmc_data.sources.columns import Column, Columns, Member
+from jax_sgmc_data.sources.columns import Column, Member
 from jax_sgmc_data.sources.files import File
 from jax_sgmc_data.sources.legends import Legend
 from jax_sgmc_data.sources.reading import Reading
+from jax_sgmc_data.sources.runs import Runs
 
 
 class Nonzeros(NamedTuple):
@@ -20,7 +21,7 @@ class Nonzeros(NamedTuple):
     values: np.ndarray
 
 
-class CompressedRows:
+class CompressedRows(Runs):
     """A matrix in CSR form, wherever its two long vectors are stored.
 
     Args:
@@ -31,20 +32,17 @@ class CompressedRows:
     """
 
     def __init__(self, name: str, starts: np.ndarray, places: Column, values: Column) -> None:
-        self.starts = np.asarray(starts, np.int64)
-        self.entries = Columns((places, values))
-        self.decoded_bytes = self.entries.decoded_bytes
-        rises = len(self.starts) and self.starts[0] >= 0 and (np.diff(self.starts) >= 0).all()
-        if not rises or self.starts[-1] > len(self.entries):
+        starts = np.asarray(starts, np.int64)
+        super().__init__(starts, np.diff(starts), (places, values))
+        rises = len(starts) and starts[0] >= 0 and (self.counts >= 0).all()
+        if not rises or starts[-1] > len(self.entries):
             raise ValueError(
                 f"{name} is a damaged sparse matrix: its indptr must rise to at most its "
                 f"{len(self.entries)} entries. Save it again."
             )
 
     def gather(self, indices: np.ndarray, reading: Reading) -> Nonzeros:
-        starts = self.starts[indices]
-        counts = self.starts[indices + 1] - starts
-        return Nonzeros(counts, *(x.take_runs(starts, counts, reading) for x in self.entries.tree))
+        return Nonzeros(*super().gather(indices, reading))
 
 
 class SparseColumn(Member):
@@ -60,8 +58,7 @@ class SparseColumn(Member):
         self.storage = CompressedRows(name, starts, places, values)
         self.spec = jax.ShapeDtypeStruct((width,), values.spec.dtype)
         self.legend, self.read_by = Legend(is_sparse=True), values.read_by
-        if values.chunk_rows and values.length:
-            self.chunk_rows = max(1, values.chunk_rows * self.length // values.length)
+        self.chunk_rows = self.storage.chunk_rows
 
     def with_entries(self, places: Column | None = None, values: Column | None = None) -> Column:
         """This matrix with other places or values."""

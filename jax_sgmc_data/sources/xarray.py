@@ -136,7 +136,10 @@ class XarrayCatalog(Catalog):
         )
         more = {"aside": aside, "place": variable, "storage": storage, "dimensions": (self._dim,)}
         if self._dim not in variable.dims:
-            text = (f"has the dimensions {variable.dims}. Repeat it along {self._dim!r} with " "broadcast_like")
+            text = (
+                f"has the dimensions {variable.dims}. Repeat it along {self._dim!r} with "
+                "broadcast_like"
+            )
             return Entry(name, label, problem=Problem(Fault.SHAPE, text), **more)
         dtype = np.dtype("U1") if _is_coded(variable) else getattr(dtype, "numpy_dtype", dtype)
         dtype = (
@@ -201,7 +204,8 @@ def _unmasked(variable: Any) -> Missing:
         return xarray.decode_cf(packed)["x"].values[0]
 
     stated = {name: x for name, x in variable.attrs.items() if name.startswith("valid_")}
-    _, _, *ends, _ = meaning.missing(stated, variable.dtype)
+    # A fill value is still among the attributes only if xarray has not decoded it.
+    fills, _, *ends, _ = meaning.missing(variable.attrs, variable.dtype)
     # A range is in packed numbers if it has their type.
     if packing and all(np.asarray(x).dtype.kind in stored.kind + "iu" for x in stated.values()):
         ends = [
@@ -213,7 +217,7 @@ def _unmasked(variable: Any) -> Missing:
     is_value = stored.itemsize == 1 or (stored.kind != "f" and "_FillValue" in encoding)
     is_netcdf = "source" in encoding and "chunks" not in encoding  # Zarr has the latter.
     has_fill = fill is not None and is_netcdf and not is_value
-    return Missing((), unpacked(fill) if has_fill else None, min(ends), max(ends))
+    return Missing(fills, unpacked(fill) if has_fill else None, min(ends), max(ends))
 
 
 def _worker(read: Any) -> ProcessMap:

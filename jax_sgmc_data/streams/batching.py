@@ -11,7 +11,7 @@ import numpy as np
 from jax_sgmc_data.base.arguments import one_of, whole_number
 from jax_sgmc_data.base.failures import Failure, attempt
 from jax_sgmc_data.base.fields import field_name, fill_value
-from jax_sgmc_data.base.padding import pad
+from jax_sgmc_data.base.padding import pad, slots_and_positions
 from jax_sgmc_data.streams.collating import Collator, columns
 from jax_sgmc_data.streams.passes import Items, Pass, Step
 
@@ -183,12 +183,10 @@ class Pack(Step):
         row = {name: np.concatenate([fields[name] for fields in segments]) for name in segments[0]}
         if isinstance(self.pad_value, Mapping) and (odd := self.pad_value.keys() - row.keys()):
             raise ValueError(f"pad_value names {sorted(odd)}, but the fields are {list(row)}.")
-        ids = np.repeat(np.arange(1, len(sizes) + 1, dtype=np.int32), sizes)
-        positions = np.concatenate([np.arange(size, dtype=np.int32) for size in sizes])
+        (slot,), (positions,) = slots_and_positions(np.array([sizes]), self.length)
+        ids = np.where(slot < len(sizes), slot + 1, 0)
         padded = {name: self._padded(name, x, self.pad_value) for name, x in row.items()}
-        return padded | {
-            name: self._padded(name, x, 0) for name, x in zip(_ADDED, (ids, positions), strict=True)
-        }
+        return padded | dict(zip(_ADDED, (ids, positions), strict=True))
 
     def _padded(self, name: str, values: np.ndarray, pad_value: Any) -> np.ndarray:
         value = pad_value.get(name, 0) if isinstance(pad_value, Mapping) else pad_value

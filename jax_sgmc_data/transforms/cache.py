@@ -295,7 +295,7 @@ def _write(folder: str, head: _Head, stamp: Stamp, table: Table) -> _Stored:
             file.write(manifest)
             _write_rows(table, file, offsets, head.compact.spec, kept)
             file.seek(offsets[-1])
-            for pieces in (x for number in head.compact.kinds for x in kept.in_order(number)):
+            for pieces in (x for number in head.compact.vectors for x in kept.in_order(number)):
                 file.writelines(piece.tobytes() for piece in pieces)
                 file.seek(_aligned(file.tell()))
             file.truncate()

@@ -1,7 +1,8 @@
-"""Takes the entries out of a table's sparse fields as its rows pass, so that a cache keeps them so.
+"""Takes the entries out of sparse and ragged fields as rows pass, so that a cache keeps them so.
 
 In the place of such a field, a row then holds only its number of entries. The entries themselves
-are vectors that follow the order of the rows.
+are vectors that follow the order of the rows. An empty ragged row keeps one entry, to be padded
+with, and in the place of a ragged field's mask stands the number of real ones.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,14 +11,16 @@ from typing import IO
 import jax
 import numpy as np
 
-from jax_sgmc_data.base.fields import PyTree
-from jax_sgmc_data.base.grouping import ranges
+from jax_sgmc_data.base.fields import PyTree, row_bytes, spec_of
+from jax_sgmc_data.base.grouping import ranges_in_pieces
+from jax_sgmc_data.base.padding import length_mask
 from jax_sgmc_data.sources.columns import Column
 from jax_sgmc_data.sources.legends import Legends, as_tree
+from jax_sgmc_data.sources.ragged import RaggedColumn
 from jax_sgmc_data.sources.sparse import SparseColumn
+from jax_sgmc_data.transforms.unpadding import ragged_fields
 
 _COUNT = jax.ShapeDtypeStruct((), np.int32)
-_PIECE_ENTRIES = 2**22
 
 
 class Compact:
@@ -38,25 +41,46 @@ class Compact:
         self.vectors = {
             n: [_COUNT, jax.ShapeDtypeStruct((), self._fields[n].dtype)] for n in self.kinds
         }
+        self._masks = ragged_fields(spec, legends)
+        for number, mask in self._masks.items():
+            self.kinds |= {number: "ragged", mask: "lengths"}
+            self.vectors[number] = [spec_of(self._fields[number], 1)]
+        self.vectors = dict(sorted(self.vectors.items()))
         counted = [_COUNT if n in self.kinds else field for n, field in enumerate(self._fields)]
         self.spec = jax.tree.unflatten(self._structure, counted)
 
     def split(
-        self, number: int, fields: Sequence[np.ndarray]
-    ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The counts and the vectors of one field, given all fields of some rows."""
-        rows, places = np.nonzero(fields[number])
-        counts = np.bincount(rows, minlength=len(fields[number]))
-        return counts, [places, fields[number][rows, places]]
+        self, fields: Sequence[np.ndarray]
+    ) -> tuple[list[np.ndarray], dict[int, list[np.ndarray]]]:
+        """The fields of `spec`, and the vectors, given all fields of some rows."""
+        counted, vectors = list(fields), {}
+        for number in self.vectors:
+            values = fields[number]
+            if (mask := self._masks.get(number)) is None:
+                rows, places = np.nonzero(values)
+                counts = np.bincount(rows, minlength=len(values))
+                vectors[number] = [places, values[rows, places]]
+            else:
+                counted[mask] = fields[mask].sum(axis=1, dtype=_COUNT.dtype)
+                counts = np.maximum(counted[mask], 1)
+                vectors[number] = [values[length_mask(counts, values.shape[1])]]
+            counted[number] = counts.astype(_COUNT.dtype)
+        return counted, vectors
 
     def joined(self, stored: PyTree, vectors: Callable[[int, int], list[Column]]) -> PyTree:
         """The columns of all fields, from those of `spec` and `vectors(number, entry_count)`."""
         columns = jax.tree.leaves(stored)
-        for number in self.kinds:
-            counts = columns[number]
-            starts = np.append(0, np.cumsum(counts.take(np.arange(counts.length)), dtype=np.int64))
+        everything = np.arange(columns[0].length if self.vectors else 0)
+        for number in self.vectors:
+            name, width = columns[number].name, self._fields[number].shape[0]
+            starts = np.append(0, np.cumsum(columns[number].take(everything), dtype=np.int64))
             parts = vectors(number, int(starts[-1]))
-            columns[number] = SparseColumn(counts.name, self._fields[number].size, starts, *parts)
+            if (mask := self._masks.get(number)) is None:
+                columns[number] = SparseColumn(name, width, starts, *parts)
+            else:
+                counts = columns[mask].take(everything)
+                columns[number] = RaggedColumn(name, starts[:-1], counts, parts[0], width)
+                columns[mask] = columns[number].mask
         return jax.tree.unflatten(self._structure, columns)
 
 
@@ -66,15 +90,14 @@ class Entries:
     def __init__(self, compact: Compact, row_count: int, new_file: Callable[[], IO[bytes]]) -> None:
         self._compact = compact
         self._files = {n: [new_file() for _ in own] for n, own in compact.vectors.items()}
-        self._runs = {n: np.zeros((2, row_count), np.int64) for n in compact.kinds}
-        self._totals = dict.fromkeys(compact.kinds, 0)
+        self._runs = {n: np.zeros((2, row_count), np.int64) for n in compact.vectors}
+        self._totals = dict.fromkeys(compact.vectors, 0)
 
     def taken_from(self, indices: np.ndarray, rows: PyTree) -> list[np.ndarray]:
         """The fields of these rows, with counts in the place of what it has kept."""
-        fields = jax.tree.leaves(rows)
-        counted = list(fields)
+        counted, found = self._compact.split(jax.tree.leaves(rows))
         for number, files in self._files.items():
-            counts, vectors = self._compact.split(number, fields)
+            counts, vectors = counted[number].astype(np.int64), found[number]
             self._runs[number][:, indices] = (
                 self._totals[number] + np.cumsum(counts) - counts,
                 counts,
@@ -84,19 +107,14 @@ class Entries:
                 files, vectors, self._compact.vectors[number], strict=True
             ):
                 file.write(vector.astype(entry.dtype).tobytes())
-            counted[number] = counts.astype(_COUNT.dtype)
         return counted
 
     def in_order(self, number: int) -> Iterator[Iterator[np.ndarray]]:
         """The pieces of each vector of a field."""
         starts, counts = self._runs[number]
-        cuts = np.searchsorted(
-            np.cumsum(counts), np.arange(_PIECE_ENTRIES, counts.sum(), _PIECE_ENTRIES)
-        )
         for file, entry in zip(self._files[number], self._compact.vectors[number], strict=True):
             values = _contents(file).view(entry.dtype).reshape(self._totals[number], *entry.shape)
-            runs = zip(np.split(starts, cuts), np.split(counts, cuts), strict=True)
-            yield map(values.__getitem__, (ranges(*run) for run in runs))
+            yield map(values.__getitem__, ranges_in_pieces(starts, counts, row_bytes(entry)))
 
     def close(self) -> None:
         for files in self._files.values():

@@ -116,7 +116,8 @@ class HostMap(Derived):
         )
         # A cache reads a sparse field on its own, which would run the map twice.
         self.legends = {
-            k: dataclasses.replace(x, is_sparse=False) for k, x in by_path(legends).items()
+            k: dataclasses.replace(x, is_sparse=False, ragged=None)
+            for k, x in by_path(legends).items()
         }
         self.first_rows = FIRST_ROWS_FROM_PYTHON
 

@@ -67,7 +67,8 @@ def _check_alike(specs: list[PyTree]) -> None:
         if spec != specs[0]:
             raise ValueError(
                 f"dataset {i} has rows of {describe(spec)}, but dataset 0 has rows of "
-                f"{describe(specs[0])}. Make them agree with astype() or a map."
+                f"{describe(specs[0])}. Make them agree with astype() or a map, and give ragged "
+                "fields one pad_to."
             )
 
 

@@ -129,7 +129,9 @@ class Segmented(Derived):
             flags = jax.ShapeDtypeStruct((form.length,), bool)
             self.spec = Segment(self.spec, flags, flags)
             self.legends = {f"rows/{k}".rstrip("/"): x for k, x in base.legends.items()}
-        self.legends = {k: dataclasses.replace(x, is_sparse=False) for k, x in self.legends.items()}
+        self.legends = {
+            k: dataclasses.replace(x, is_sparse=False, ragged=None) for k, x in self.legends.items()
+        }
         stride = form.stride or len(base) // len(self)
         self.chunk_rows = base.chunk_rows and max(1, base.chunk_rows // stride)
         self.is_scattered |= bool(base.decoded_bytes) and not base.is_in_order

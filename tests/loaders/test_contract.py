@@ -18,6 +18,7 @@ ORDERS = [
     jsd.Symmetric(),
     jsd.Weighted(np.arange(10)),
     jsd.Stratified(np.arange(10) < 3),
+    jsd.Mixture([3, 5, 2], [1, 1, 3]),
     jsd.Poisson(0.002),
 ]
 each_order = pytest.mark.parametrize("order", ORDERS, ids=lambda order: repr(order)[:30])

@@ -17,6 +17,7 @@ def random_orders(rows):
         jsd.Weighted(1 + np.arange(rows) % 5),
         jsd.Stratified(labels),
         jsd.Stratified(labels, shares=[3, 1, 1]),
+        jsd.Mixture([2, rows - 5, 3], [0.3, 0.5, 0.2]),
     ]
 
 

@@ -99,13 +99,13 @@ def test_packed_and_missing_values_are_decoded(tmp_path):
         ("i2", 0.5, "-16383.5"),
     ],
 )
-def test_values_that_were_never_written_give_a_warning(tmp_path, opener, dtype, scale, shown):
+def test_values_that_were_never_written_are_refused(tmp_path, opener, dtype, scale, shown):
     with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
         file.createDimension("day", 4)
         variable = file.createVariable("t", dtype, "day")
         variable.setncatts({"scale_factor": scale} if scale else {})
         variable[:2] = 1
-    with pytest.warns(UserWarning, match=f"'t' holds {shown}.*never written"):
+    with pytest.raises(ValueError, match=f"'t' has no value in row 3: it holds {shown}.*never"):
         jsd.from_xarray(opener(tmp_path / "a.nc"), "day").read([3])
 
 
@@ -134,7 +134,9 @@ def test_a_huge_chunk_is_read_in_parts(tmp_path, monkeypatch):
 
 def test_what_jax_cannot_hold_is_left_out_with_one_warning(tmp_path):
     more = {"name": ("day", Y.astype(str)), "when": ("day", Y.astype("M8[s]")), "z": ("site", X[0])}
-    with pytest.warns(UserWarning, match=r"(?s)name holds text.*when holds dates.*z has") as caught:
+    with pytest.warns(
+        UserWarning, match=r"(?s)'name' holds text.*'when' holds dates.*'z' has"
+    ) as caught:
         data = jsd.from_xarray(WEATHER.assign(more), "day")
     assert [warning.filename for warning in caught] == [__file__]
     assert list(data.spec) == ["x", "y"]
@@ -174,7 +176,7 @@ def test_the_types_of_pandas_keep_their_meaning():
         ((WEATHER, "site", "y"), r"'y' has the dimensions \('day',\)"),
         ((WEATHER.assign(t=WEATHER.y.astype("M8[ns]")), "day", "t"), "holds dates.*decode_times"),
         ((xarray.DataArray(np.array(["a", None]), dims="day"), "day"), "1 missing value.*row 1"),
-        ((WEATHER.drop_vars(["x", "y"]), "day"), "no data variable holds numbers"),
+        ((WEATHER.drop_vars(["x", "y"]), "day"), "has no variable of numbers"),
         (("data.nc", "day"), "xarray.open_dataset"),
     ],
 )

@@ -13,6 +13,7 @@ from jax_sgmc_data.sources.catalog.selection import select
 from jax_sgmc_data.sources.columns import Columns
 from jax_sgmc_data.sources.concatenated import Concatenated
 from jax_sgmc_data.sources.legends import joint_legends
+from jax_sgmc_data.sources.ragged import with_ragged_columns
 from jax_sgmc_data.sources.source import Table
 
 
@@ -23,7 +24,7 @@ def table_of(catalogs: Iterable[Catalog], fields: Any = None, raw: bool = False)
     for just that long. With `raw`, stored numbers pass even if they are not the values.
     """
     tables = []
-    for tree in columns_of(catalogs, fields, raw):
+    for tree in with_ragged_columns(columns_of(catalogs, fields, raw)):
         tables.append(Columns(tree))
         tables[-1].close()  # Making a matrix reads its columns.
     if len(tables) == 1:
@@ -54,8 +55,7 @@ def columns_of(catalogs: Iterable[Catalog], fields: Any = None, raw: bool = Fals
 
 def _check_alike(name: str, tree: PyTree, first_name: str, first: PyTree) -> None:
     def form(tree: PyTree) -> Any:
-        entries, structure = jax.tree.flatten(tree)
-        return structure, [entry.spec.shape for entry in entries]
+        return [(path, entry.spec.shape) for path, entry in jax.tree.leaves_with_path(tree)]
 
     if form(tree) != form(first):
         own, expected = (describe(jax.tree.map(lambda x: x.spec, each)) for each in (tree, first))

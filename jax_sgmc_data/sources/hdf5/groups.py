@@ -29,6 +29,7 @@ from jax_sgmc_data.sources.catalog.agreement import Agreement
 from jax_sgmc_data.sources.catalog.conventions import absolute
 from jax_sgmc_data.sources.catalog.entries import Entry, Missing
 from jax_sgmc_data.sources.catalog.selection import select, why_unnamed_is_out
+from jax_sgmc_data.sources.choice import ragged_among
 from jax_sgmc_data.sources.columns import Column, Columns
 from jax_sgmc_data.sources.files import natural_order
 from jax_sgmc_data.sources.hdf5.catalog import Hdf5Catalog
@@ -38,6 +39,7 @@ from jax_sgmc_data.sources.hdf5.handles import Origin
 from jax_sgmc_data.sources.hdf5.joined import GroupNumbers, JoinedDataset, JoinedField
 from jax_sgmc_data.sources.hdf5.scattered import ContiguousDatasets, Extents, Model, SmallDatasets
 from jax_sgmc_data.sources.legends import LocalLabels
+from jax_sgmc_data.sources.ragged import mark_as_ragged
 
 # From this size on, a dataset that has to be decoded repays a reader of its own.
 _LARGE_BYTES = 2**19
@@ -340,6 +342,9 @@ class _Joiner:
             )
             for each, i in self._places
         ]
+        for number, field in enumerate(leaves):
+            if field.mask:
+                mark_as_ragged(field, field.mask, number)
         tree = with_masks(jax.tree.unflatten(self._structure, leaves), lambda x: x.mask, "pad_to")
         if isinstance(tree, dict):
             _add(tree, "group", GroupNumbers(extents, labels), "the number of each row's group")
@@ -352,6 +357,11 @@ class _Joiner:
         """The first group decides what the names in `fields` stand for."""
         catalog = self._catalog(origin, file, path)
         tree = select(catalog, self._fields)
+        if ragged_among(tree):
+            raise ValueError(
+                "ragged cannot be used with join, which pads the groups' rows itself. Name the "
+                "dataset plainly, and pass pad_to. The field then counts as ragged."
+            )
         chosen = {entry.name for entry in jax.tree.leaves(tree)}
         for name in self._per_group:
             if chosen.isdisjoint(entry.name for entry in jax.tree.leaves(catalog.find(name))):

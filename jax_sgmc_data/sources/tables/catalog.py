@@ -81,6 +81,10 @@ class ColumnCatalog(Listing):
     def storage(self, leaf: Leaf) -> Storage:
         return Storage()
 
+    def witness(self) -> Any:
+        """As for a `Table`."""
+        return None
+
     def place(self, row: int) -> str:
         """How errors refer to a row."""
         return f"row {row}"
@@ -171,7 +175,7 @@ class ColumnCatalog(Listing):
         side_by_side(visit, groups, self.threads)
         return found
 
-    def check_present(self, leaf: Leaf) -> None:
+    def check_present(self, leaf: Leaf, may_mask: bool = True) -> None:
         """Refuses a leaf with nulls. It reads only the groups that metadata leaves in doubt."""
         nulls = self.nulls(leaf)
         groups = np.flatnonzero(nulls).tolist()
@@ -182,8 +186,8 @@ class ColumnCatalog(Listing):
             first = self.starts[min(found)] + np.unpackbits(found[min(found)]).argmax()
             raise ValueError(
                 f"{self.label(leaf)} has a missing value in {count} row(s), first in "
-                f"{self.place(first)}. Pass missing='drop' to leave out such rows, or "
-                "missing='mask' to keep them with a mask."
+                f"{self.place(first)}. Pass missing='drop' to leave out such rows"
+                + (", or missing='mask' to keep them with a mask." if may_mask else ".")
             )
 
     def check_shape(self, flat: Flattened, shape: Sequence[int], first_row: int) -> None:
@@ -192,7 +196,8 @@ class ColumnCatalog(Listing):
             row, axis, length = misfit
             raise UnevenError(
                 f"has a list of length {length} in {self.place(first_row + row)}, but of length "
-                f"{shape[axis]} in an earlier row. Pad its lists to one length"
+                f"{shape[axis]} in an earlier row. Name it in fields with jsd.ragged, or pad its "
+                "lists to one length"
             )
 
     def each_piece(self, leaf: Leaf) -> Generator[tuple[int, Flattened], None, None]:

@@ -15,10 +15,10 @@ from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.sources.arrays import ArrayColumn
 from jax_sgmc_data.sources.choice import shaped
 from jax_sgmc_data.sources.columns import Columns
-from jax_sgmc_data.sources.legends import as_tree
 from jax_sgmc_data.sources.tables.catalog import ColumnCatalog, Pieces, flattened
 from jax_sgmc_data.sources.tables.labels import misreading
 from jax_sgmc_data.sources.tables.layout import Layout
+from jax_sgmc_data.sources.tables.lists import ListEntries
 from jax_sgmc_data.sources.tables.schema import Leaf, leaves_of, unloadable
 
 _PIECE_ROWS = 2**14
@@ -28,20 +28,23 @@ def frame_table(table: Any, fields: Any, missing: str) -> Columns:
     """The body of `from_table`."""
     layout = Layout(FrameCatalog(table, fields), fields, missing)
     rows = layout.empty(layout.starts[-1])
-    if layout.catalog.groups:
+    if layout.catalog.groups and jax.tree.leaves(rows):
         layout.decode(0, rows)
-    legends = jax.tree.leaves(as_tree(layout.legends, layout.spec))
-    fields, structure = jax.tree.flatten_with_path(rows)
-    made = [ArrayColumn(field_name(path), array) for path, array in fields]
+    made = [ArrayColumn(field_name(path), x) for path, x in jax.tree.leaves_with_path(rows)]
+    columns = layout.table_of(made, _in_memory)
     texts = {id(labels): leaf for leaf, labels in layout.labels.items()}
-    for column, legend, integer in zip(made, legends, layout.integers, strict=True):
-        column.legend, column.integer = legend, integer
-        leaf = texts.get(id(legend.labels))
-        if legend.labels and leaf and not leaf.stored_as.startswith("dictionary"):
-            _check_is_meant_as_text(layout.catalog.label(leaf), legend.labels, column.array)
-    columns = Columns(jax.tree.unflatten(structure, made), layout.fingerprint)
-    columns.known_gaps, columns.has_fills = layout.gaps, layout.has_fills
+    for column in made:
+        labels = column.legend.labels
+        leaf = texts.get(id(labels))
+        if labels and leaf and not leaf.stored_as.startswith("dictionary"):
+            _check_is_meant_as_text(layout.catalog.label(leaf), labels, column.array)
     return columns
+
+
+def _in_memory(entries: ListEntries) -> ArrayColumn:
+    return ArrayColumn(
+        entries.name, entries.decode(0) if len(entries) else entries.read(np.arange(0))
+    )
 
 
 def _check_is_meant_as_text(name: str, labels: Sequence[str], codes: np.ndarray) -> None:
@@ -157,6 +160,9 @@ def _stream(table: Any) -> Any:
         f"{type(table).__name__}. For arrays or one column, use from_arrays. A lazy query needs "
         "its collect() or to_table() first."
     )
+    # In pyarrow 23 and earlier, exporting some arrays of string views ends the process.
+    if isinstance(table, pa.Table | pa.RecordBatchReader):
+        return table.to_reader() if isinstance(table, pa.Table) else table
     if not hasattr(table, "__arrow_c_stream__"):
         raise TypeError(refusal)
     try:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,14 +24,19 @@ from jax_sgmc_data.sources.catalog.entries import Entry
 from jax_sgmc_data.sources.catalog.selection import select
 from jax_sgmc_data.sources.choice import (
     Matrix,
+    Ragged,
     exactly,
     matrix_width,
+    ragged_among,
     refuse_codes,
     refuse_whole,
 )
-from jax_sgmc_data.sources.legends import PLAIN, Legend, by_path, joint_units
+from jax_sgmc_data.sources.columns import Column, Columns
+from jax_sgmc_data.sources.legends import PLAIN, Legend, as_tree, by_path, joint_units
+from jax_sgmc_data.sources.ragged import RaggedColumn, starts_of, width_for, with_ragged_masks
 from jax_sgmc_data.sources.tables.catalog import ColumnCatalog, UnevenError
 from jax_sgmc_data.sources.tables.labels import to_codes
+from jax_sgmc_data.sources.tables.lists import ListEntries
 from jax_sgmc_data.sources.tables.schema import Kind, Leaf, Path
 
 
@@ -76,7 +81,8 @@ class Layout:
     """Decodes the groups of a catalog into rows.
 
     Attributes:
-        spec: One row.
+        spec: One row, with None in the place of each ragged field.
+        has_lists: Whether there is such a field.
         starts: The first row of each group, and then the number of rows, without dropped ones.
         labels: Those of each leaf of text.
         integers: For each field, its `Column.integer`.
@@ -89,11 +95,17 @@ class Layout:
         self.catalog = catalog
         self._missing = one_of("missing", missing, "error", "drop", "mask")
         self._columns: dict[Path, _Column] = {}
-        chosen = jax.tree.map(self._column, select(catalog, fields))
+        self._chosen = select(catalog, fields)
+        lists = [self._list_leaf(node) for node in ragged_among(self._chosen)]
+        plain = jax.tree.map(
+            lambda node: None if isinstance(node, Ragged) else node,
+            self._chosen,
+            is_leaf=lambda node: isinstance(node, Ragged),
+        )
+        chosen = jax.tree.map(self._column, plain)
         tree = jax.tree.map(_as_field, chosen, is_leaf=lambda node: isinstance(node, Matrix))
-        if (
-            missing == "mask"
-        ):  # All get one, so that a row's structure does not depend on the nulls.
+        # All get a mask, so that a row's structure does not depend on the nulls.
+        if missing == "mask":
             tree = with_masks(tree, _mask_of, "missing='mask'")
         self._fields: list[_Field] = jax.tree.leaves(tree)
         self._leaves = [column.leaf for column in self._columns.values()]
@@ -118,7 +130,11 @@ class Layout:
         ]
         self.has_fills = any(column.fill is not None for column in self._columns.values())
 
-        self._dropped = catalog.null_rows(self._leaves, catalog.groups) if missing == "drop" else {}
+        for leaf in lists if missing != "drop" else ():
+            catalog.check_present(leaf, may_mask=False)
+        self._dropped = {}
+        if missing == "drop":
+            self._dropped = catalog.null_rows([*self._leaves, *lists], catalog.groups)
         self.starts = catalog.starts
         self.fingerprint = fingerprints.plain(int(catalog.starts[-1]))
         self.gaps = np.zeros(0, np.int64)
@@ -129,7 +145,33 @@ class Layout:
             self.gaps = np.flatnonzero(np.diff(rows) > 1) + 1
             step = fingerprints.select(rows)
             self.fingerprint = fingerprints.then(self.fingerprint, step)
+        self.has_lists = bool(lists)
         self.check_fits(self.spec)
+
+    def table_of(
+        self, columns: Sequence[Column], stored: Callable[[ListEntries], Column]
+    ) -> Columns:
+        """The whole table, from a column for each field of `spec`.
+
+        `stored` makes a column of the entries of a ragged field.
+        """
+        legends = jax.tree.leaves(as_tree(self.legends, self.spec))
+        for column, legend, integer in zip(columns, legends, self.integers, strict=True):
+            column.legend, column.integer = legend, integer
+
+        def filled(chosen: Any, made: Any) -> Any:
+            if isinstance(chosen, dict):  # What was made may also hold masks.
+                return made | {name: filled(x, made[name]) for name, x in chosen.items()}
+            if isinstance(chosen, Ragged):
+                return self._ragged_column(chosen, stored)
+            if isinstance(chosen, tuple):
+                return getattr(chosen, "_make", tuple)(map(filled, chosen, made))
+            return made
+
+        tree = filled(self._chosen, jax.tree.unflatten(jax.tree.structure(self.spec), columns))
+        table = Columns(with_ragged_masks(tree) if self.has_lists else tree, self.fingerprint)
+        table.known_gaps, table.has_fills = self.gaps, self.has_fills
+        return table
 
     def empty(self, count: int) -> PyTree:
         """Room for `count` rows."""
@@ -172,6 +214,26 @@ class Layout:
                     narrow(
                         column.name, exactly(column.name, values, field.spec.dtype), wanted.dtype
                     )
+
+    def _list_leaf(self, node: Ragged) -> Leaf:
+        if node.lengths is not None or not (
+            isinstance(node.values, Entry) and node.values.place.shape
+        ):
+            raise ValueError(
+                "in a table, ragged takes the name of one column of lists, and no lengths. For "
+                "flat values, pass arrays to from_arrays, or use group_by."
+            )
+        return node.values.place
+
+    def _ragged_column(self, node: Ragged, stored: Callable[[ListEntries], Column]) -> Column:
+        entries = ListEntries(self.catalog, node.values.place)
+        values, starts, counts = stored(entries), starts_of(entries.counts), entries.counts
+        values.legend = entries.legend
+        if self._dropped:
+            kept = [self.catalog.starts[group] + self._kept(group) for group in self.catalog.groups]
+            starts, counts = (x[np.concatenate(kept)] for x in (starts, counts))
+        width = width_for(entries.name, counts, node.pad_to)
+        return RaggedColumn(entries.name, starts, counts, values, width)
 
     def _column(self, entry: Entry) -> _Column:
         return self._columns.setdefault(

@@ -2,19 +2,28 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
-from jax_sgmc_data.base.fields import PyTree
+from jax_sgmc_data.base.fields import PyTree, field_name
 from jax_sgmc_data.sources.chunked import Chunked
+from jax_sgmc_data.sources.chunked_column import ChunkedColumn
 from jax_sgmc_data.sources.reading import Reading
+from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.sources.tables.layout import Layout
 from jax_sgmc_data.sources.tables.parquet_catalog import ParquetCatalog
 
 
-def parquet_table(paths: Any, fields: Any, missing: str, filesystem: Any) -> Chunked:
+def parquet_table(paths: Any, fields: Any, missing: str, filesystem: Any) -> Table:
     """The body of `from_parquet`."""
     catalog = ParquetCatalog(paths, filesystem)
-    return _ParquetTable(catalog, Layout(catalog, fields, missing))
+    layout = Layout(catalog, fields, missing)
+    table = _ParquetTable(catalog, layout)
+    if not layout.has_lists:
+        return table
+    paths = [path for path, _ in jax.tree.leaves_with_path(layout.spec)]
+    columns = [ChunkedColumn(table, n, field_name(path)) for n, path in enumerate(paths)]
+    return layout.table_of(columns, ChunkedColumn)
 
 
 class _ParquetTable(Chunked):
@@ -49,7 +58,7 @@ class _ParquetTable(Chunked):
         return self._layout.fingerprint
 
     def witness(self) -> Any:
-        return [file.stored.witness() for file in self._catalog.files]
+        return self._catalog.witness()
 
     def gaps(self) -> np.ndarray:
         return self._layout.gaps

@@ -302,6 +302,9 @@ class ParquetCatalog(ColumnCatalog):
                     )
         return super().labels(leaves)
 
+    def witness(self) -> Any:
+        return [file.stored.witness() for file in self.files]
+
     def place(self, row: int) -> str:
         if len(self.files) == 1:
             return f"row {row}"

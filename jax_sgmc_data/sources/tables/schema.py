@@ -37,7 +37,7 @@ class Leaf:
         stored_as: The Arrow type of its values, in words.
         dtype: The type of its numbers, or of its codes.
         shape: The length of its lists at each depth, or None where the type does not fix it.
-                is_ordered: Whether it is a categorical whose labels have an order.
+        is_ordered: Whether it is a categorical whose labels have an order.
         hidden: Whether it is loaded only by name, since it is not really part of the data.
         orders: Its labels in their order, as the schema of each file states them, if it does.
     """

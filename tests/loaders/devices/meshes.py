@@ -22,6 +22,7 @@ ORDERS = {
     "symmetric": jsd.Symmetric(),
     "weighted": jsd.Weighted(1.0 + np.arange(ROWS)),
     "stratified": jsd.Stratified(LABELS),
+    "mixture": jsd.Mixture([5, ROWS - 7, 2], [2, 1, 1]),
     "poisson": jsd.Poisson(0.005),
 }
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit

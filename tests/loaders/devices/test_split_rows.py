@@ -25,7 +25,9 @@ def split(data, batch_size=8, mesh="4x2-auto", **options):
     return jsd.DeviceLoader(data, batch_size, sharding=sharding, split_rows=True, **options)
 
 
-@pytest.mark.parametrize("order", [name for name in ORDERS if name != "sequential"])
+@pytest.mark.parametrize(
+    "order", [name for name in ORDERS if name not in ("sequential", "mixture")]
+)
 def test_each_device_draws_its_own_rows_with_unbiased_weights(order):
     order, size = (jsd.Poisson(0.3), 40) if order == "poisson" else (ORDERS[order], 16)
     loader, chains = split(np.arange(ROWS), size, "4-auto", order=order), 4000

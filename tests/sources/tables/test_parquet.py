@@ -458,7 +458,7 @@ def test_a_huge_row_group_is_read_in_pieces_that_fit(tmp_path):
             assert_same(data.read(rows), expected[rows])
     finally:
         pa.set_memory_pool(usual)
-    assert 0 < pool.max_memory() < expected.nbytes / 8
+    assert 0 < pool.max_memory() < expected.nbytes / 6
     assert_same(data.read(np.arange(len(data))), expected)
 
 

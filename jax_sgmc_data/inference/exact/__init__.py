@@ -1,0 +1,1 @@
+"""`posterior`: exact HMC whose trajectories follow minibatches. Start with `transition.py`."""
