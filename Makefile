@@ -7,7 +7,7 @@
 
 PYTHON ?= python3
 WORKERS ?= 2
-BENCHMARKS ?= everyday large loops scaling orders compat shards hdf5 parquet zarr_store sparse groups runs
+BENCHMARKS ?= everyday large loops scaling orders compat shards hdf5 parquet zarr_store sparse groups packs runs
 VENVS := .venvs/$(shell "$(PYTHON)" -c 'import platform; print(platform.python_version())')
 
 .PHONY: help demo fashion-mnist train test test-slow test-integrations lint types format clean
@@ -28,7 +28,7 @@ help:
 	@echo "make format              let ruff mend what it can"
 	@echo "make soak                a million steps, 300 kills, and one core; Linux only"
 	@echo "make bench               time the loaders beside other libraries"
-	@echo "make bench-posterior     compare SGLD with NUTS on the flights, in error and time"
+	@echo "make bench-posterior     compare posterior with NUTS on three models of the flights"
 	@echo "make bench-python-loops  time Python loops and streams beside PyTorch and others"
 	@echo "make bench-device        test and time on your accelerator, with your own JAX"
 	@echo "make clean               remove the environments and all output"

@@ -48,9 +48,13 @@ def time_steps(repeats: int) -> None:
             jsd.Weighted(skewed_weights(rows)),
             jsd.Stratified(skewed_labels(rows)),
             jsd.Poisson(mean / rows),
+            jsd.Mixture([rows - 3000, 1000, 1000, 1000], [0.865, 0.045, 0.045, 0.045]),
         ]
+        named = {type(order).__name__: order for order in orders}
+        sizes = np.diff(np.linspace(0, rows, 1001).astype(int))
+        named["Mixture of 1,000"] = jsd.Mixture(sizes, skewed_weights(1000))
         for make in (jsd.DeviceLoader, jsd.HostLoader):
-            loaders = {type(x).__name__: make(data, batch_size, order=x) for x in orders}
+            loaders = {name: make(data, batch_size, order=x) for name, x in named.items()}
             cases = {
                 name: next_batch_loop(weighted_batch, loader, loader.init_state(0), width, steps)
                 for name, loader in loaders.items()

@@ -1,208 +1,182 @@
-"""How near the flights' posterior each sampler gets, and in what time: NUTS on all rows, and SGLD.
+"""`jsd.posterior` with its defaults, beside NUTS on all 327,346 flights.
 
-The model, its whitening and the samplers are those of examples/demo.py. The error is the root mean
-square of the means' and standard deviations' errors, in posterior standard deviations.
+A rate is the smallest effective sample size, over all parameters and their squares, for each second
+of sampling. NUTS is one chain of BlackJAX's. It is given our centre and whitening for free, and its
+compiling is not counted. Ours counts all: the first call finds the centre, warms up and compiles.
 """
 
 import argparse
-import functools
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+from blackjax.diagnostics import effective_sample_size
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
-from scipy.special import softmax
+from numpyro.infer import HMCECS, MCMC, NUTS, init_to_value
+from scipy.stats import norm
 
 import jax_sgmc_data as jsd
+from benchmarks.flight_models import MODELS, Problem, flights
 from benchmarks.measure import print_machine
-from examples import demo
-from jax_sgmc_data.estimators import ControlVariates, grad_estimator
 
-BATCH_SIZE, THIN = 128, 5
-NUTS = "NUTS on all rows"
-TARGET_ERROR, TARGET_SPEEDUP = 0.04, 40
-# The step sizes were chosen with this seed, which the comparison does not use.
-TUNING_SEED = 1000
-
-Sampler = Callable[[int], np.ndarray]
+# These give NUTS an acceptance of 0.8 to 0.9.
+NUTS_STEP_SIZES = {"dense": 0.5, "rare": 0.3, "student": 0.5}
 
 
-class Method(NamedTuple):
-    order: type[jsd.Order]
-    control_variates: bool
-    step_size: float  # The best of seven that were tried. --tune tries seven around it.
-    steps: int = 40_000
+def timed(fn: Callable[[], Any]) -> tuple[Any, float]:
+    started = time.perf_counter()
+    return jax.block_until_ready(fn()), time.perf_counter() - started
 
 
-METHODS = {
-    "Replacement": Method(jsd.Replacement, False, 4e-4),
-    "Shuffle": Method(jsd.Shuffle, False, 8e-4),
-    "Shuffle, control variates": Method(jsd.Shuffle, True, 0.01),
-    "Weighted, control variates": Method(jsd.Weighted, True, 0.07),
-    "Weighted, control variates, half as long": Method(jsd.Weighted, True, 0.09, 20_000),
-}
+def fewest_effective(x: Any) -> float:
+    squares = np.square(x - x.mean(axis=(0, 1)))
+    return float(min(effective_sample_size(each).min() for each in (x, squares)))
 
 
-class Result(NamedTuple):
-    """An error and the seconds of sampling for each seed, and the seconds from a cold start."""
+def ours(problem: Problem, draws: int, seed: int) -> tuple[jsd.Run, float, float]:
+    """The run, and the seconds of set-up and of sampling."""
+    jax.clear_caches()
+    with tempfile.TemporaryDirectory() as folder:
+        with warnings.catch_warnings(action="ignore"):  # One draw is too few to trust.
+            _, set_up = timed(lambda: jsd.posterior(*problem, folder, draws=1, seed=seed))
+        fit, seconds = timed(lambda: jsd.posterior(*problem, folder, draws=draws, seed=seed))
+        fit.samples = np.array(fit.samples)
+    return fit, set_up, seconds
 
-    errors: list[float]
-    seconds: list[float]
-    cold_seconds: float
+
+def whitened_nuts(problem: Problem, fit: jsd.Run, step_size: float, draws: int, seed: int) -> Any:
+    """Its draws, and the seconds that they took."""
+    frame, rows = jax.device_put((fit.carry[0].frame, problem.data))
+    of_rows = jax.vmap(problem.loglikelihood, (None, 0))
+
+    def sample(rows: Any, at_centre: jax.Array, z: jax.Array) -> jax.Array:
+        def density(z: jax.Array) -> jax.Array:
+            return problem.logprior(frame.at(z)) + jnp.sum(of_rows(frame.at(z), rows) - at_centre)
+
+        nuts = blackjax.nuts(density, step_size, jnp.ones(len(z)))
+        _, (states, _) = blackjax.util.run_inference_algorithm(
+            jax.random.key(seed), nuts, draws, initial_position=z
+        )
+        return frame.at(states.position)[None]
+
+    arguments = rows, of_rows(frame.centre, rows), fit.carry[1].z[0]
+    compiled = jax.jit(sample).lower(*arguments).compile()
+    return timed(lambda: compiled(*arguments))
 
 
-def reference(model: demo.Model, rows: demo.Rows, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The posterior's means and standard deviations, by importance sampling with all rows.
+def numpyro_samplers(problem: Problem, fit: jsd.Run, draws: int) -> None:
+    """NumPyro's default NUTS, and HMCECS with its Taylor proxy. Both start at our mean."""
+    start = {"theta": jnp.asarray(fit.samples.mean(axis=(0, 1)))}
+    count = len(problem.data["y"])
 
-    It shares no sampler with the contestants. Its draws come from the normal approximation, in
-    mirrored pairs and with its covariance exactly, so only the posterior's departure from that adds
-    noise.
-    """
-    half = np.random.default_rng(0).standard_normal((count // 2, len(model.mode)))
-    half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
-    z = np.concatenate([half, -half])
-    beta = model.beta(z)
-    signed = rows["x"] * np.where(rows["y"], 1.0, -1.0)[:, None]
-    signed, repeats = np.unique(signed, axis=0, return_counts=True)  # Many flights are alike.
-    likelihoods = [
-        -np.logaddexp(0, -part @ signed.T) @ repeats for part in np.array_split(beta, count // 100)
-    ]
-    weights = softmax(np.concatenate(likelihoods) + (np.square(z) - np.square(beta)).sum(1) / 2)
+    def model(rows: Any, batch_size: int | None) -> None:
+        anywhere = numpyro.distributions.constraints.real
+        shape = start["theta"].shape
+        theta = numpyro.sample("theta", numpyro.distributions.ImproperUniform(anywhere, (), shape))
+        numpyro.factor("prior", problem.logprior(theta))
+        with numpyro.plate("rows", count, batch_size):
+            batch = {name: numpyro.subsample(x, x.ndim - 1) for name, x in rows.items()}
+            numpyro.factor("y", jax.vmap(problem.loglikelihood, (None, 0))(theta, batch))
 
-    def moments(chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        mean = np.average(beta[chosen], 0, weights[chosen])
-        return mean, np.sqrt(np.average(np.square(beta[chosen] - mean), 0, weights[chosen]))
-
-    mean, sd = moments(np.arange(len(z)))
-    odd = np.arange(len(z)) % len(half) % 2 == 1
-    halves = np.subtract(moments(odd), moments(~odd)) / sd
-    print(
-        f"Reference: {len(z):,} weighted draws, worth {1 / np.square(weights).sum():,.0f}. Its own "
-        f"error is at most about {np.sqrt(np.mean(halves**2)) / 2:.3f}."
+    nuts = NUTS(model, init_strategy=init_to_value(values=start))
+    subsampled = HMCECS(
+        NUTS(model, init_strategy=init_to_value(values=start)),
+        num_blocks=10,
+        proxy=HMCECS.taylor_proxy(start),
     )
-    print(f"The normal approximation alone has an error of {demo.distance(beta, mean, sd):.3f}.")
-    return mean, sd
-
-
-def sgld(model: demo.Model, rows: demo.Rows, method: Method, chains: int | None = None) -> Sampler:
-    """Samples through `jsd.run`, so the time includes writing to disk."""
-    weighted = method.order is jsd.Weighted
-    order = jsd.Weighted(model.curvatures(rows)) if weighted else method.order()
-    loader = jsd.DeviceLoader(rows, BATCH_SIZE, order=order)
-    mode = jnp.zeros(len(model.mode))
-    if method.control_variates:
-        gradient = ControlVariates(model.log_prior, model.log_likelihood, loader, mode)
-    else:
-        gradient = grad_estimator(model.log_prior, model.log_likelihood)
-    step = demo.sgld_step(model, gradient, method.step_size)
-    start = jnp.tile(mode, (chains, 1)) if chains else mode
-
-    def sample(seed: int) -> np.ndarray:
-        with tempfile.TemporaryDirectory() as folder:
-            options = {"steps": method.steps, "seed": seed, "chains": chains, "thin": THIN}
-            return np.array(jsd.run(loader, step, start, folder, **options).samples["beta"])
-
-    return sample
-
-
-def nuts(model: demo.Model, rows: demo.Rows, draws: int) -> Sampler:
-    sample, on_device = demo.nuts(model, draws), jax.device_put(rows)
-    return lambda seed: np.asarray(sample(on_device, seed))
-
-
-def compare(
-    builders: dict[str, Callable[..., Sampler]], rows: demo.Rows, truth: Any, seeds: int
-) -> dict[str, Result]:
-    samplers, results = {}, {}
-    for name, build in builders.items():
-        jax.clear_caches()
+    for name, kernel, size in (("NumPyro's NUTS", nuts, None), ("HMCECS", subsampled, 1000)):
+        mcmc = MCMC(kernel, num_warmup=draws, num_samples=draws, progress_bar=False)
         started = time.perf_counter()
-        samplers[name] = build(demo.Model(rows), rows)
-        samplers[name](seeds)
-        results[name] = Result([], [], time.perf_counter() - started)
-    for sample in samplers.values():  # Later samplers have cleared what earlier ones compiled.
-        sample(seeds)
-    for seed in range(seeds):
-        for name in np.random.default_rng(seed).permutation(list(samplers)):
-            started = time.perf_counter()
-            draws = samplers[name](seed)
-            results[name].seconds.append(time.perf_counter() - started)
-            results[name].errors.append(demo.distance(draws, *truth))
-    return results
+        mcmc.run(jax.random.key(0), jax.device_put(problem.data), size)
+        x = np.asarray(mcmc.get_samples(True)["theta"])
+        seconds = time.perf_counter() - started
+        print(
+            f"  {name}: {fewest_effective(x):.0f} effective of {draws} draws in {seconds:.0f} s, "
+            f"with as long a warm-up. {gaps(x, fit.samples)}",
+            flush=True,
+        )
 
 
-def tune(model: demo.Model, rows: demo.Rows, methods: dict[str, Method], truth: Any) -> None:
-    for name, method in methods.items():
-        print(f"\n{name}: the median error of 8 chains")
-        for factor in 2 ** np.linspace(-1.5, 1.5, 7):
-            tried = method._replace(step_size=float(factor * method.step_size))
-            chains = sgld(model, rows, tried, chains=8)(TUNING_SEED)
-            error = np.median([demo.distance(draws, *truth) for draws in chains])
-            print(f"  step size {tried.step_size:8.2g}: {error:.3f}", flush=True)
+def gaps(x: Any, reference: Any) -> str:
+    sd = reference.std(axis=(0, 1))
+    means = (x.mean(axis=(0, 1)) - reference.mean(axis=(0, 1))) / sd
+    of_means, of_sds = (np.sqrt(np.mean(np.square(y))) for y in (means, x.std((0, 1)) / sd - 1))
+    return f"RMS gap of the means {of_means:.2f} sd, of the sds {of_sds:.0%}"
 
 
-def report(results: dict[str, Result]) -> None:
-    print(f"\n{'':42} {'error (range)':24} {'sampling':>10} {'NUTS / it':>10} {'in all':>10}")
-    for name, (errors, seconds, cold) in results.items():
-        spread = f"{np.median(errors):.3f} ({min(errors):.3f} to {max(errors):.3f})"
-        speedup = np.median(np.divide(results[NUTS].seconds, seconds))
-        print(f"{name:42} {spread:24} {np.median(seconds):8.2f} s {speedup:10.1f} {cold:8.2f} s")
-    print(
-        f'Medians of {len(results[NUTS].errors)} seeds. "In all" is one cold run, with finding the '
-        "mode, building the loader and compiling.\n"
-        f"Target: an error of {TARGET_ERROR}, with NUTS / it at least {TARGET_SPEEDUP}."
-    )
+def plot(problem: Problem, draws: np.ndarray, of_nuts: np.ndarray, path: str) -> None:
+    """The three parameters whose mean the normal approximation at the mode misses most."""
+    rows, mode = jax.device_put(problem.data), draws.mean(axis=(0, 1))
 
+    def loss(theta: jax.Array, rows: Any) -> jax.Array:
+        return (
+            -problem.logprior(theta) - jax.vmap(problem.loglikelihood, (None, 0))(theta, rows).sum()
+        )
 
-def plot(results: dict[str, Result], title: str) -> Figure:
-    figure = Figure(figsize=(9, 4), layout="constrained")
-    axes = figure.subplots()
-    for name, (errors, seconds, cold) in results.items():
-        color = axes.plot(seconds, errors, "o", alpha=0.8, label=name)[0].get_color()
-        axes.plot([np.median(seconds), cold], [np.median(errors)] * 2, ":", color=color)
-        axes.plot(cold, np.median(errors), "|", color=color, markersize=10)
-    axes.plot([], [], ":|", color="gray", label="with finding the mode and compiling")
-    axes.set(title=title, xscale="log", yscale="log")
-    axes.set(xlabel="seconds of sampling", ylabel="error, in posterior standard deviations")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axis.set_major_formatter("{x:g}")
-        axis.set_minor_formatter("")
-    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize="small", frameon=False)
-    return figure
+    slope, bend = jax.jit(jax.grad(loss)), jax.jit(jax.hessian(loss))
+    for _ in range(8):  # Newton's method.
+        covariance = np.linalg.inv(np.float64(bend(mode, rows)))
+        mode = np.float32(mode - covariance @ slope(mode, rows))
+    errors = np.abs(mode - draws.mean(axis=(0, 1))) / draws.std(axis=(0, 1))
+    print(f"  The normal approximation's mean is off by up to {errors.max():.2f} sd.")
+    figure = Figure(figsize=(10, 3), layout="constrained")
+    for axes, i in zip(figure.subplots(1, 3), np.argsort(-errors), strict=False):
+        sd = np.sqrt(covariance[i, i])
+        edges = np.linspace(mode[i] - 5 * sd, mode[i] + 3.5 * sd, 30)
+        axes.hist(draws[..., i].ravel(), edges, density=True, alpha=0.5, label="jsd.posterior")
+        axes.hist(of_nuts[0, :, i], edges, density=True, histtype="step", label="NUTS on all rows")
+        x = np.linspace(edges[0], edges[-1], 200)
+        axes.plot(x, norm.pdf(x, mode[i], sd), "k--", label="normal approximation")
+        axes.set(xlabel=f"parameter {i}", yticks=[])
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--plot", metavar="FILE", help="draw each seed's error against its time")
-    parser.add_argument("--tune", action="store_true", help="try seven step sizes for each method")
-    parser.add_argument("--quick", action="store_true", help="a twentieth of the work, as a check")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(NUTS_STEP_SIZES))
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--draws", type=int, default=1000)
+    parser.add_argument("--nuts-draws", type=int, default=800)
+    parser.add_argument("--numpyro", type=int, metavar="DRAWS", help="run its samplers too")
+    parser.add_argument("--plot", metavar="FILE", help="draw some marginals of the model `rare`")
     args = parser.parse_args()
-    share = 20 if args.quick else 1
     print_machine()
-    with tempfile.TemporaryDirectory() as folder:
-        path = demo.write_flights(Path(folder, "flights.parquet"))
-        fields = {"x": demo.FLIGHT_FEATURES, "y": "late"}
-        rows, names = demo.design(jsd.from_parquet(path, fields, missing="drop"))
-    model = demo.Model(rows)
-    truth = reference(model, rows, 40_000 // share)
-    methods = {name: m._replace(steps=m.steps // share) for name, m in METHODS.items()}
-    if args.tune:
-        return tune(model, rows, methods, truth)
-    builders = {NUTS: functools.partial(nuts, draws=demo.NUTS_DRAWS // share)}
-    builders |= {name: functools.partial(sgld, method=method) for name, method in methods.items()}
-    results = compare(builders, rows, truth, args.seeds)
-    report(results)
-    if args.plot:
-        title = f"{len(rows['y']):,} flights, {len(names)} coefficients"
-        plot(results, title).savefig(args.plot, dpi=110)
+    table = flights()
+    for name in args.models:
+        problem = MODELS[name](table)
+        print(f"\n{name}: {len(problem.start):,} parameters")
+        for seed in range(args.repeats):
+            fit, set_up, seconds = ours(problem, args.draws, seed)
+            rate = fewest_effective(fit.samples) / seconds
+            print(
+                f"  posterior: set-up {set_up:.1f} s, sampling {seconds:.1f} s on batches of "
+                f"{fit.carry[0].batch_size or 'all rows'}, rate {rate:.1f}, acceptance "
+                f"{fit.statistics['acceptance_rate'].mean():.2f}",
+                flush=True,
+            )
+            if name not in NUTS_STEP_SIZES or not args.nuts_draws:
+                continue
+            x, seconds = whitened_nuts(problem, fit, NUTS_STEP_SIZES[name], args.nuts_draws, seed)
+            theirs = fewest_effective(x) / seconds
+            sooner = 1000 / theirs / (set_up + 1000 / rate)
+            print(
+                f"  whitened NUTS: rate {theirs:.1f}. {gaps(x, fit.samples)}\n"
+                f"  ratio of the rates {rate / theirs:.1f} (target 15), of the times to 1,000 "
+                f"effective draws {sooner:.1f} (target 6)",
+                flush=True,
+            )
+        if args.plot and name == "rare":
+            plot(problem, fit.samples, np.asarray(x), args.plot)
+        if args.numpyro:
+            numpyro_samplers(problem, fit, args.numpyro)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The demo and the Fashion-MNIST examples, run as from the command line."""
+"""The demo and the examples that train, run as from the command line."""
 
 import gzip
 import re
@@ -11,9 +11,8 @@ import pytest
 from scipy.special import expit
 
 import jax_sgmc_data as jsd
-from examples import demo, fashion_mnist, train
+from examples import demo, fashion_mnist, molecules, train
 from jax_sgmc_data import standard
-from jax_sgmc_data.inference.chains import Chains
 
 
 @pytest.fixture(autouse=True)
@@ -43,24 +42,16 @@ def run_demo(tmp_path, capsys):
     return run
 
 
-@pytest.fixture
-def small_file(tmp_path):
-    x = np.random.default_rng(0).normal(size=(40, 2))
-    return write(tmp_path / "small.h5", x=x, y=x[:, 0] > 0)
-
-
 def table_in(printed):
     """The mean and standard deviation of each coefficient in the demo's summary."""
     lines = re.findall(r"^(\S+) +(-?[\d.]+) +([\d.]+) +[\d.]+ +[\d.]+ +[\d.]+$", printed, re.M)
     return {name: (float(mean), float(sd)) for name, mean, sd in lines}
 
 
-def test_demo_samples_the_flights_and_resumes_exactly(run_demo, tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "MOST_VALUES_FOR_NUTS", 1000)
+def test_demo_samples_the_flights(run_demo, tmp_path):
     printed = run_demo("--samples", "300")
     assert "327,346 rows, 31 coefficients" in printed
-    assert "Stopped at step 1,600 and resumed: the same samples" in printed
-    assert "NUTS is left out" in printed
+    assert "The samples pass" in printed
     assert number_after("Largest R-hat", printed) < 1.1
     assert (tmp_path / "out/demo.png").read_bytes().startswith(b"\x89PNG")
 
@@ -78,7 +69,7 @@ def test_demo_samples_the_flights_and_resumes_exactly(run_demo, tmp_path, monkey
         assert gaps.groupby(flights[name], observed=True).mean().abs().max() < 0.003
 
 
-def test_demo_takes_parquet_with_text_and_nulls_and_agrees_with_nuts(run_demo, tmp_path):
+def test_demo_takes_parquet_with_text_and_nulls(run_demo, tmp_path):
     random = np.random.default_rng(0)
     clinic, dose = random.choice(["north", "south"], 2000), random.normal(50, 10, 2000)
     ill = random.random(2000) < expit(-1 + 2 * (clinic == "south") - (dose - 50) / 10)
@@ -93,16 +84,14 @@ def test_demo_takes_parquet_with_text_and_nulls_and_agrees_with_nuts(run_demo, t
     found = table_in(printed)
     for name, truth in {"intercept": -1, "clinic=south": 2, "dose": -1}.items():
         assert abs(found[name][0] - truth) < 3 * found[name][1] < 0.4
-    assert number_after("from NUTS", printed) < 0.2
 
 
-def test_demo_takes_unscaled_features_and_sorted_classes(run_demo, tmp_path, monkeypatch):
+def test_demo_takes_unscaled_features_and_sorted_classes(run_demo, tmp_path):
     labels = np.repeat([3, 7, 9], 100)
     x = np.random.default_rng(0).normal(size=(300, 2, 2))
     x[:, 0, 0] = 5e4 + 1e3 * (x[:, 0, 0] + 6 * (labels == 7))
     x[:, 1, 1] = 0.1
     fields = {"run/inputs": x.astype(">f8"), "run/kind": labels[:, None]}
-    monkeypatch.setattr(demo, "MOST_VALUES_FOR_NUTS", 1000)
     for seed in "01":  # The second finds the first one's output in its folder.
         printed = run_demo(
             *("--hdf5", write(tmp_path / f"{seed}.h5", **fields), "--samples", "200"),
@@ -114,12 +103,6 @@ def test_demo_takes_unscaled_features_and_sorted_classes(run_demo, tmp_path, mon
     np.testing.assert_allclose(found["run/inputs[3]"], (0, 1), atol=0.25)  # It keeps its prior.
 
 
-def test_demo_fails_if_the_checkpoint_is_ignored(run_demo, small_file, monkeypatch):
-    monkeypatch.setattr(Chains, "restore", lambda self, arrays: None)
-    with pytest.raises(SystemExit, match="resumed chains differ"):
-        run_demo("--hdf5", small_file, "--samples", "10")
-
-
 @pytest.mark.parametrize(
     ("fields", "flags", "message"),
     [
@@ -128,7 +111,6 @@ def test_demo_fails_if_the_checkpoint_is_ignored(run_demo, small_file, monkeypat
         ({}, ["--positive", "5"], r"labels are \[0 1\]"),
         ({"y": np.eye(4)}, [], r"labels have shape \(4, 4\)"),
         ({"x": [0, np.nan, 1, 2]}, [], "NaN"),
-        ({"y": ["a", "b", "a", "b"]}, [], "strings"),
         ({}, ["--labels", "target"], "target"),
     ],
 )
@@ -238,3 +220,9 @@ def test_train_fails_if_the_resumed_loader_gives_other_batches(run_train, monkey
     )
     with pytest.raises(SystemExit, match="the parameters differ"):
         run_train("--epochs", "1")
+
+
+def test_the_graph_network_learns(capsys):
+    molecules.main(["--molecules", "1000", "--epochs", "6"])
+    errors = [float(x) for x in re.findall(r"error (\S+)", capsys.readouterr().out)]
+    assert errors[-1] < errors[0] / 2

@@ -155,7 +155,13 @@ def test_a_checkpoint_and_a_cache_know_their_packing(tmp_path):
         assert_same(everything(packs.cache(tmp_path)), everything(packs))
 
 
-@pytest.mark.parametrize(("split", "rows"), [(False, "@@C"), (True, "@@D")])
+@pytest.mark.parametrize(
+    ("split", "rows"),
+    [
+        (False, [[6, 1, -1], [8, 7, 0], [3, 4, -1], [2, 5, -1]]),
+        (True, [[8, 3, 7, 6], [6, 1, 0, -1], [2, 4, -1, -1], [4, 5, -1, -1]]),
+    ],
+)
 def test_the_packs_of_a_seed_never_change(split, rows):
     pack = everything(tokens([3, 1, 4, 1, 5, 2, 6, 0, 3]).pack(7, split=split, seed=3))
     assert np.where(pack.mask, pack.index, -1).tolist() == rows

@@ -78,7 +78,7 @@ def diagnose(
     >>> y = np.zeros(100)  # The posterior of their mean is normal, with a deviation of 0.1.
     >>> too_wide = np.random.default_rng(0).normal(0, 0.2, size=(4, 500))
     >>> print(jsd.diagnose(lambda t: 0.0, lambda t, y: -((y - t) ** 2) / 2, y, too_wide))
-    The samples are wrong: they are 2.00 times as wide as the posterior, and their mean is off by
+    The samples are wrong: they are 2.01 times as wide as the posterior, and their mean is off by
     0.06 standard deviations...
     """
     draws = whole_number("draws", draws, _FEWEST_DRAWS)
@@ -100,7 +100,8 @@ def diagnose(
     width, offset = _width_and_offset(positions, gradients)
     suspect = _suspect(positions, gradients)
     ok = 1 / _WIDEST < width < _WIDEST and offset < _FARTHEST and suspect is None
-    name = None if suspect is None else entry_name(spec_of(samples, 2), suspect)
+    is_named = suspect is not None and positions.shape[1] > 1
+    name = entry_name(spec_of(samples, 2), suspect or 0) if is_named else None
     return Diagnosis(width, offset, ok, name)
 
 

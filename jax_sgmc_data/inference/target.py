@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jax_sgmc_data.base.fields import PyTree, field_path
 from jax_sgmc_data.base.operations import Computation, operations_of
 from jax_sgmc_data.base.references import outline_of_code
+from jax_sgmc_data.base.traces import is_compiling
 from jax_sgmc_data.inference.estimators import check_callable, scalar
 from jax_sgmc_data.loaders import loops
 from jax_sgmc_data.loaders.device import DeviceLoader
@@ -149,7 +150,9 @@ class Target(NamedTuple):
         """`job(target, *arguments, **options)`, compiled once. The rows enter as arguments."""
         model: Any = self.model  # Its programs live as long as it does, like a function's.
         loop = self.store.compiled_loop(_run_job, self.plan, model, job=job, **options)
-        return loop(*arguments)
+        placement = self.plan.placement
+        is_placed = placement.is_default or is_compiling()
+        return loop(*(arguments if is_placed else placement.replicate(arguments)))
 
     def sum(self, fn: Callable[..., Any], *args: Any) -> PyTree:
         """The sum of `fn(row, number, *args)` over all rows."""

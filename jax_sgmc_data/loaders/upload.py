@@ -247,7 +247,7 @@ def _with_ragged(rows: _Rows, masks: dict[int, int]) -> PyTree:
 def _runs(name: str, field: Unpadded, chosen: np.ndarray | None) -> tuple[Any, Any, PyTree]:
     """The starts, the counts and a copy of the entries of the `chosen` rows, in stored order."""
     starts, counts = (x if chosen is None else x[chosen] for x in (field.starts, field.counts))
-    if (total := int(counts.sum())) >= ROW_LIMIT - counts.max(initial=0):
+    if (total := int(counts.sum())) >= ROW_LIMIT - int(counts.max(initial=0)):
         raise ValueError(
             f"{name} has {total} entries, but a DeviceLoader holds fewer than 2**31. Use a "
             "HostLoader."

@@ -7,18 +7,19 @@ then EM with a normal approximation. Under a normal prior it finds the mode.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_sgmc_data.inference.target import Target
 from jax_sgmc_data.loaders.placement import to_host
 
-_MOST_ROUNDS, _MOST_CLIMBS = 12, 50
+_MOST_ROUNDS, _MOST_CLIMBS, _MOST_TRIES = 20, 50, 40
+_SMALLEST_GAIN = 0.01
 _CLOUD_PAIRS = 16
 # The rows of the curvature that one pass works out.
 _DIRECTIONS = 32
@@ -89,7 +90,7 @@ def first_frame(target: Target, rng: np.random.Generator) -> Frame:
         scale = frame.scale
         changes = functools.partial(target.compute, _prior_changes, centre)
         cloud = pulled_in(noise @ scale.T, changes)
-        z, gain = map(to_host, target.compute(_climb, centre, scale, cloud))
+        z, gain = _climb(target, centre, scale, cloud)
         if gain > 0:
             centre = frame.at(z)
         # A draw lies about `size / 2` below the top, so a small part of that is near enough.
@@ -165,33 +166,54 @@ def _along(
 
 
 def _climb(
-    target: Target, centre: jax.Array, scale: jax.Array, cloud: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+    target: Target, centre: np.ndarray, scale: np.ndarray, cloud: np.ndarray
+) -> tuple[np.ndarray, float]:
     """The best `z` that L-BFGS finds, and by how much the log-density is higher there."""
+    given = target.plan.placement.replicate((centre, scale, cloud))
+
+    def tried(z: np.ndarray) -> tuple[float, np.ndarray]:
+        gain, gradient = map(to_host, target.compute(_gain, *given, z))
+        return float(gain) if np.isfinite([gain, *gradient]).all() else -math.inf, gradient
+
+    z = np.zeros_like(centre)
+    (first, gradient), memory = tried(z), None
+    gain = first
+    for _ in range(_MOST_CLIMBS):
+        move, memory = _lbfgs_direction(gradient, memory, z)
+        if not (move := np.asarray(move)) @ gradient > 0:  # The density has curved upwards.
+            move, memory = gradient, None
+        # Optax's line searches would take longer to compile than the whole climb takes.
+        for _ in range(_MOST_TRIES):
+            new_gain, new_gradient = tried(z + move)
+            if new_gain > gain + 1e-4 * (move @ gradient) or move @ gradient < _SMALLEST_GAIN:
+                break
+            move = move / 4
+        if not new_gain > gain:
+            break
+        z, gradient, gain, before = z + move, new_gradient, new_gain, gain
+        if gain < before + _SMALLEST_GAIN:
+            break
+    return z, gain - first
+
+
+@jax.jit
+def _lbfgs_direction(gradient: jax.Array, memory: Any, z: jax.Array) -> tuple[jax.Array, Any]:
     import optax
 
-    prior_at_centre = _mean_prior(target, centre, cloud)
+    # The frame has scaled the problem already, so the first step to try is Newton's.
+    solver = optax.scale_by_lbfgs(scale_init_precond=False)
+    move, memory = solver.update(-gradient, solver.init(z) if memory is None else memory, z)
+    return -move, memory
 
-    def loss(z: jax.Array) -> jax.Array:
+
+def _gain(
+    target: Target, centre: jax.Array, scale: jax.Array, cloud: jax.Array, z: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """How much higher than at the centre the log-density is at `z`, and its gradient."""
+
+    def gain(z: jax.Array) -> jax.Array:
         position = centre + scale @ z
-        prior = _mean_prior(target, position, cloud) - prior_at_centre
-        gain = prior + target.likelihood(position, centre)
-        return jnp.where(jnp.isfinite(gain), -gain, jnp.inf)
+        prior = _mean_prior(target, position, cloud) - _mean_prior(target, centre, cloud)
+        return prior + target.likelihood(position, centre)
 
-    # The frame has scaled the problem already, so that the first step to try is Newton's.
-    search = optax.scale_by_zoom_linesearch(40, initial_guess_strategy="one")
-    solver = optax.lbfgs(scale_init_precond=False, linesearch=search)
-
-    def improve(loop: Any) -> Any:
-        z, value, gradient, state, count, _ = loop
-        move, state = solver.update(gradient, state, z, value=value, grad=gradient, value_fn=loss)
-        new_value, new_gradient = (optax.tree.get(state, name) for name in ("value", "grad"))
-        is_better = (new_value < value) & jnp.isfinite(new_gradient).all()
-        goes_on = is_better & (new_value < value - 0.01) & (count < _MOST_CLIMBS)
-        z, value = jnp.where(is_better, z + move, z), jnp.where(is_better, new_value, value)
-        return z, value, new_gradient, state, count + 1, goes_on
-
-    z = jnp.zeros_like(centre)
-    first = z, *jax.value_and_grad(loss)(z), solver.init(z), 1, True
-    z, value, *_ = lax.while_loop(lambda loop: loop[-1], improve, first)
-    return z, -value
+    return jax.value_and_grad(gain)(z)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.inference.exact.frame import Frame
@@ -26,7 +27,7 @@ ALL_ROWS = 0
 
 _SMALLEST = 256
 # What a row adds to the time of a gradient, over what it adds to a pass that only sums values.
-_COST_IN_BATCH, _COST_IN_ALL_ROWS = 6, 3
+_COST_IN_BATCH, _COST_IN_ALL_ROWS = 3, 3
 # Every row keeps this share of the mean chance, since the probes see only part of the posterior.
 _LEAST_CHANCE = 0.1
 
@@ -72,7 +73,7 @@ class Misses:
         """
         costs = {ALL_ROWS: 1 + _COST_IN_ALL_ROWS * gradients}
         for size in self._choices:
-            acceptance = math.erfc(understated * self.error(size) / math.sqrt(8))
+            acceptance = acceptance_with(understated * self.error(size))
             work = 1 + _COST_IN_BATCH * gradients * size / len(self._sizes)
             # A chain that moves with the chance `a` has `a / (2 - a)` effective draws a draw.
             costs[size] = work * (2 - acceptance) / acceptance if acceptance > 0.6 else math.inf
@@ -94,6 +95,11 @@ class Misses:
         )
 
 
+def acceptance_with(error: float) -> float:
+    """The share of proposals that pass, if their energies err with this standard deviation."""
+    return math.erfc(error / math.sqrt(8))
+
+
 def minibatch_density(
     target: Target, frame: Frame, minibatches: Minibatches | None, key: jax.Array
 ) -> Callable[[jax.Array], jax.Array]:
@@ -105,15 +111,22 @@ def minibatch_density(
     drawn = target.gather(draw.row.astype(jnp.int32))
     rows = jax.tree.map(lambda *x: jnp.concatenate(x), minibatches.heavy, drawn)
     weights = jnp.concatenate([jnp.ones_like(draw.weight), draw.weight])
-    prior_at_centre = model.prior(frame.centre)
+
+    def of_rows(position: jax.Array) -> jax.Array:
+        return jax.vmap(model.likelihood, (0, 0, None))(rows.values, rows.numbers, position)
+
+    prior_at_centre, at_centre = model.prior(frame.centre), of_rows(frame.centre)
+    # The batch's own series. Linearised once, it costs each step less than a gradient does.
+    slope, bend = jax.linearize(jax.grad(lambda x: weights @ of_rows(x)), frame.centre)
 
     def density(z: jax.Array) -> jax.Array:
         offset = frame.scale @ z
-        misses = jax.vmap(lambda row, number: _miss(model, row, number, frame.centre, offset))(
-            *rows
-        )
+        position, fixed = frame.centre + offset, lax.stop_gradient(offset)
+        # Its value is `offset @ (slope + bend(offset) / 2)`, and its gradient needs no second bend.
+        own_series = offset @ slope + (offset - fixed / 2) @ bend(fixed)
+        missed = weights @ (of_rows(position) - at_centre) - own_series
         series = z @ (frame.slope + frame.bend @ z / 2)
-        return model.prior(frame.centre + offset) - prior_at_centre + series + weights @ misses
+        return model.prior(position) - prior_at_centre + series + missed
 
     return density
 

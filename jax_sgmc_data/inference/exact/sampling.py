@@ -23,7 +23,8 @@ from jax_sgmc_data.loaders.loader import in_row_order
 from jax_sgmc_data.loaders.placement import to_host
 
 MOST_PARAMETERS = 5000
-PASS_ROWS = 4096
+# Fewer rows leave a core idle, and more fall out of its cache.
+PASS_ROWS = 2**14
 
 # Beyond these, the draws get a warning. The second is for each chain.
 _WORST_R_HAT, _FEWEST_EFFECTIVE = 1.02, 100
@@ -166,7 +167,8 @@ def _warn_if_poor(run: Run) -> None:
     warn(
         f"do not trust these samples yet: {', and '.join(problems)}. {remedy}: write the effects "
         "of small groups as a scale times a standard normal, move bounded parameters to the whole "
-        "line, and give a prior to any parameter that the data leaves open.",
+        "line, and give a prior to any parameter that the data leaves open. With many millions of "
+        "rows, turn on jax_enable_x64.",
         RuntimeWarning,
     )
 

@@ -8,6 +8,7 @@ Metropolis's rule asks of it, and the batch does not depend on where the chains 
 therefore costs acceptance, and never correctness.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -19,7 +20,6 @@ from jax_sgmc_data.inference.exact.frame import Frame
 from jax_sgmc_data.inference.exact.minibatch import Minibatches, minibatch_density
 from jax_sgmc_data.inference.target import Target
 
-GRADIENTS_A_STEP = 2
 QUARTER_TURN = math.pi / 2
 """After this time, a trajectory on a standard normal has forgotten where it started."""
 
@@ -80,11 +80,16 @@ def transition(
     time = jax.random.uniform(time_key, (), chains.z.dtype, shortest, longest)
     steps = jnp.minimum(jnp.ceil(time / stride.step_size), stride.most_steps).astype(jnp.int32)
     step_size = jnp.minimum(time / steps, stride.step_size)
-    integrate = integrators.mclachlan(density, _kinetic_energy)
+    integrate = integrators.velocity_verlet(density, _kinetic_energy)
 
     def trajectory(z: jax.Array, momentum: jax.Array) -> tuple[Any, Any]:
-        start = integrators.new_integrator_state(density, z, momentum)
-        return start, lax.fori_loop(0, steps, lambda _, state: integrate(state, step_size), start)
+        # A first step of size 0 finds the gradient at the start, so the model is compiled once.
+        def advance(number: jax.Array, states: tuple[Any, Any]) -> tuple[Any, Any]:
+            state = integrate(states[1], jnp.where(number, step_size, 0))
+            return jax.tree.map(functools.partial(jnp.where, number), states[0], state), state
+
+        blank = integrators.IntegratorState(z, momentum, jnp.zeros_like(z[0]), jnp.zeros_like(z))
+        return lax.fori_loop(0, steps + 1, advance, (blank, blank))
 
     momenta = jax.random.normal(momentum_key, chains.z.shape, chains.z.dtype)
     start, end = jax.vmap(trajectory)(chains.z, momenta)
