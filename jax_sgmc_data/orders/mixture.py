@@ -106,12 +106,20 @@ class _Forks(Schedule):
             fraction = look_up(_tables(self.order)[1], fork)
             phase = mix(mix(fork + key[0]) ^ key[1])
             whole, rest = words.add((words.multiply_high(low, fraction), low * fraction), phase)
-            right = words.add((words.multiply_high(high, fraction), high * fraction), whole)
-            goes_right = rest + fraction < rest
-            high = xp.where(goes_right, right[0], high - right[0] - word(low < right[1]))
-            low = xp.where(goes_right, right[1], low - right[1])
-            fork = 2 * fork + word(goes_right)
+            goes_right = word(rest + fraction < rest)
+            if xp is np and not high.any():  # For a chain's first four billion rows.
+                low = _chosen(goes_right, whole, low - whole)
+            else:
+                right = words.add((words.multiply_high(high, fraction), high * fraction), whole)
+                high = _chosen(goes_right, right[0], high - right[0] - word(low < right[1]))
+                low = _chosen(goes_right, right[1], low - right[1])
+            fork = 2 * fork + goes_right
         return fork - word(2**self.depth), (high, low)
+
+
+def _chosen(flag: Word, if_one: Word, if_zero: Word) -> Word:
+    """`where`, which in NumPy is several times as slow for flags that follow no pattern."""
+    return if_zero + flag * (if_one - if_zero)
 
 
 class Mixture(BuiltIn):

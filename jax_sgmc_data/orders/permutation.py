@@ -39,7 +39,10 @@ def permute(key: Pair, position: Word, size: Word | int, rounds: int | None = No
     """
     xp = namespace(position, *key)
     rounds = rounds or round_count(size)
-    width_bits = word(sum(word(size > 2 ** (2 * i + 1)) for i in range(15)))
+    if isinstance(size, np.ndarray):  # The same number, in far fewer calls.
+        width_bits = word(np.frexp(size - 1)[1] >> 1)
+    else:
+        width_bits = word(sum(word(size > 2 ** (2 * i + 1)) for i in range(15)))
     size = word(size)
     width = word(1) << width_bits
     full_lines, last_width = size >> width_bits, size & (width - 1)

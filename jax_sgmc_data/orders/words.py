@@ -72,6 +72,8 @@ def add(number: Pair, amount: Word) -> Pair:
 
 def multiply_high(a: Word, b: Word) -> Word:
     """The high word of `a * b`."""
+    if isinstance(a, np.ndarray) and not isinstance(b, jax.Array):  # NumPy always has 64 bits.
+        return word(np.multiply(a, b, dtype=np.uint64) >> 32)
     a1, a0, b1, b0 = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
     middle = a1 * b0 + ((a0 * b0) >> 16)
     return a1 * b1 + (middle >> 16) + ((a0 * b1 + (middle & 0xFFFF)) >> 16)

@@ -13,6 +13,8 @@ from jax_sgmc_data.transforms.views import Permutation
 # Rows are packed in lots, so that the time grows in step with their number. Each lot may leave
 # about one pack half empty, so it has enough rows for many.
 _LOT_ROWS, _LOT_PACKS = 2**16, 2**8
+# With more packs than this over the fewest possible, it tries again, and opens fewer at a time.
+_GOOD_ENOUGH, _PARTS = 1.02, 8
 
 
 class Packing(NamedTuple):
@@ -39,7 +41,7 @@ def whole_rows(counts: list[np.ndarray], sizes: list[int], slots: int | None, se
         low, high = lot * total // lots, (lot + 1) * total // lots
         own = shuffled[np.arange(low, high)]
         needs = np.stack([x[own] for x in counts]).astype(np.int64)
-        pack_of = _worst_fit_decreasing(needs, np.array(sizes)[:, None], slots or total)
+        pack_of = _pack_of_each(needs, np.array(sizes)[:, None], slots or total)
         rows[low:high] = own[np.argsort(pack_of, kind="stable")]
         lengths.append(np.bincount(pack_of).astype(np.int32))
     bounds = np.append(0, np.cumsum(np.concatenate(lengths))).astype(np.int32)
@@ -48,20 +50,33 @@ def whole_rows(counts: list[np.ndarray], sizes: list[int], slots: int | None, se
     return Packing(rows, bounds[:-1][order], bounds[1:][order])
 
 
-def _worst_fit_decreasing(needs: np.ndarray, sizes: np.ndarray, slots: int) -> np.ndarray:
+def _pack_of_each(needs: np.ndarray, sizes: np.ndarray, slots: int) -> np.ndarray:
+    """Packs with about equally many rows, unless uneven ones are clearly fuller."""
+    even = _worst_fit_decreasing(needs, sizes, slots, parts=1)
+    if even.max() + 1 <= _GOOD_ENOUGH * _fewest_packs(needs, sizes, slots):
+        return even
+    return min(even, _worst_fit_decreasing(needs, sizes, slots, _PARTS), key=np.max)
+
+
+def _fewest_packs(needs: np.ndarray, sizes: np.ndarray, slots: int) -> int:
+    return max(int((-(-needs.sum(axis=1) // sizes[:, 0])).max()), -(-needs.shape[1] // slots))
+
+
+def _worst_fit_decreasing(
+    needs: np.ndarray, sizes: np.ndarray, slots: int, parts: int
+) -> np.ndarray:
     """The pack of each row, whose entries of each field are a column of `needs`.
 
-    It opens the fewest packs that could do. In each round they all take one row: the emptiest pack
-    first, and each the largest row that fits. So packs also end with about equally many rows. What
-    is left over is packed in the same way. A row's size is its largest share of any field's room.
+    It opens the fewest packs that could do, or one of so many `parts` of them. In each round they
+    all take one row: the emptiest pack first, and each the largest row that fits. What is left over
+    is packed in the same way. A row's size is its largest share of any field's room.
     """
     shares = (needs / sizes).max(axis=0)
     waiting = np.argsort(-shares, kind="stable")
     negated = -shares[waiting]
     pack_of, opened = np.empty(len(waiting), np.int64), 0
     while len(waiting):
-        fullest = int((-(-needs[:, waiting].sum(axis=1, keepdims=True) // sizes)).max())
-        count = max(fullest, -(-len(waiting) // slots))
+        count = -(-_fewest_packs(needs[:, waiting], sizes, slots) // parts)
         packs, room = np.arange(opened, opened + count), np.tile(sizes, count)
         opened += count
         for _ in range(slots):

@@ -85,6 +85,8 @@ def warm_up(
 class _Tuner:
     """The parts of a `Tuning` so far, and where the chains stand."""
 
+    chains: Chains
+
     def __init__(self, target: Target, count: int, rng: np.random.Generator) -> None:
         self._target, self._rng = target, rng
         self.frame = first_frame(target, rng)
