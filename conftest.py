@@ -18,11 +18,15 @@ jax.config.update("jax_num_cpu_devices", 8)  # Programs that the tests start hav
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # These need the extra `integrations`, and fail without it.
-INTEGRATIONS = ["tests/integrations", "docs/other-libraries.md"]
+INTEGRATIONS = ["tests/integrations"]
 # These start processes, compile for meshes or run long chains: make test-slow.
 SLOW = [
     "docs/estimators.md",
     "docs/numpyro.md",
+    "docs/posterior.md",
+    "docs/quick-start.md",
+    "jax_sgmc_data/inference/exact",
+    "jax_sgmc_data/inference/numpyro_models.py",
     "tests/cli/formats",
     "tests/cli/test_bench.py",
     "tests/compat/test_against_original.py",

@@ -112,7 +112,7 @@ def gaps(x: Any, reference: Any) -> str:
 
 
 def plot(problem: Problem, draws: np.ndarray, of_nuts: np.ndarray, path: str) -> None:
-    """The three parameters whose mean the normal approximation at the mode misses most."""
+    """The three parameters whose lower tail the normal approximation at the mode misses most."""
     rows, mode = jax.device_put(problem.data), draws.mean(axis=(0, 1))
 
     def loss(theta: jax.Array, rows: Any) -> jax.Array:
@@ -127,14 +127,15 @@ def plot(problem: Problem, draws: np.ndarray, of_nuts: np.ndarray, path: str) ->
     errors = np.abs(mode - draws.mean(axis=(0, 1))) / draws.std(axis=(0, 1))
     print(f"  The normal approximation's mean is off by up to {errors.max():.2f} sd.")
     figure = Figure(figsize=(10, 3), layout="constrained")
-    for axes, i in zip(figure.subplots(1, 3), np.argsort(-errors), strict=False):
+    tails = (np.quantile(draws, 0.025, axis=(0, 1)) - mode) / np.sqrt(np.diag(covariance))
+    for axes, i in zip(figure.subplots(1, 3), np.argsort(tails), strict=False):
         sd = np.sqrt(covariance[i, i])
-        edges = np.linspace(mode[i] - 5 * sd, mode[i] + 3.5 * sd, 30)
+        edges = np.linspace(mode[i] - 5 * sd, mode[i] + 3.5 * sd, 25)
         axes.hist(draws[..., i].ravel(), edges, density=True, alpha=0.5, label="jsd.posterior")
         axes.hist(of_nuts[0, :, i], edges, density=True, histtype="step", label="NUTS on all rows")
         x = np.linspace(edges[0], edges[-1], 200)
         axes.plot(x, norm.pdf(x, mode[i], sd), "k--", label="normal approximation")
-        axes.set(xlabel=f"parameter {i}", yticks=[])
+        axes.set(xlabel=f"effect {i}, in log odds", yticks=[])
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.savefig(path, dpi=100)
 

@@ -139,7 +139,7 @@ def test_hmcecs_over_a_file_agrees_with_quadrature(tmp_path):
 
 
 def test_folds_and_replicates_each_find_their_own_mean(make_loader):
-    fit_each = recipe("reweighting", "Folds and bootstrap replicates")["fit_each"]
+    fit_each = recipe("whole-dataset", "Folds and bootstrap replicates")["fit_each"]
     folds = np.arange(50) // 10 != np.arange(5)[:, None]
     counts = np.r_[folds, np.random.default_rng(0).multinomial(50, np.full(50, 0.02), 5)]
     with make_loader(jsd.from_arrays(np.r_[99, Y]).skip(1), 10) as loader:
@@ -147,7 +147,7 @@ def test_folds_and_replicates_each_find_their_own_mean(make_loader):
 
 
 def test_importance_draws_are_unbiased_whatever_the_scores(make_loader):
-    draw = recipe("reweighting", "Importance weights that change")["draw"]
+    draw = recipe("whole-dataset", "Importance weights that change")["draw"]
     scores = jnp.where(Y > 4, Y, 0)
     with make_loader(Y, 8) as loader:
         totals = jax.vmap(lambda key: weighted_sum(*draw(loader, key, scores)))(keys(20_000))
@@ -156,14 +156,14 @@ def test_importance_draws_are_unbiased_whatever_the_scores(make_loader):
 
 @pytest.mark.slow
 def test_sgld_with_changing_importance_weights_samples_the_posterior():
-    sample = recipe("reweighting", "Importance weights that change")["sample"]
+    sample = recipe("whole-dataset", "Importance weights that change")["sample"]
     samples = sample(jsd.DeviceLoader(Y, 32), flat, gaussian, 0.0, keys(100_000), 4e-4)[1000:]
     assert_allclose(samples.mean(), Y.mean(), atol=0.02)
     assert_allclose(samples.std(), len(Y) ** -0.5, rtol=0.1)
 
 
 def test_two_loaders_are_independent_only_with_their_own_seeds(make_loader):
-    products = recipe("reweighting", "Two loaders for one step")["products"]
+    products = recipe("whole-dataset", "Two loaders for one step")["products"]
     with make_loader(Y, 5) as second:
         first = jsd.DeviceLoader(-Y, 5)
         independent, same = (products(first, second, seeds).mean() for seeds in [(0, 1), (0, 0)])

@@ -21,6 +21,7 @@ def test_constrained_sites_have_their_closed_forms(tmp_path):
         chances = numpyro.sample("chances", dist.Dirichlet(jnp.ones(3)))
         numpyro.sample("below", dist.Uniform(0, rate))
         numpyro.deterministic("twice", 2 * rate)
+        numpyro.deterministic("fixed", jnp.ones(2))
         with numpyro.plate("rows", N) as index:
             mean = numpyro.deterministic("mean", rate * jnp.asarray(EXPOSURE)[index])
             numpyro.sample("count", dist.Poisson(mean), obs=batch["count"])
@@ -28,7 +29,7 @@ def test_constrained_sites_have_their_closed_forms(tmp_path):
 
     jsd.numpyro.posterior(model, "rows", DATA, tmp_path, draws=500)
     samples = jsd.numpyro.posterior(model, "rows", DATA, tmp_path, draws=1500).samples
-    assert set(samples) == {"rate", "chances", "below", "twice"}
+    assert set(samples) == {"rate", "chances", "below", "twice", "fixed"}
     rate = scipy.stats.gamma(2 + DATA["count"].sum(), scale=1 / (1 + EXPOSURE.sum()))
     assert_moments(samples["rate"], rate.mean(), rate.std())
     chances = scipy.stats.dirichlet(1 + np.bincount(DATA["kind"]))

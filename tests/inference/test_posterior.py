@@ -16,6 +16,7 @@ from jax.scipy.stats import norm
 
 import jax_sgmc_data as jsd
 from jax_sgmc_data.inference.exact import minibatch
+from tests.loaders.devices.test_processes import run_pair
 from tests.support import assert_same, start_python
 
 pytestmark = pytest.mark.filterwarnings(
@@ -161,6 +162,29 @@ def test_it_works_on_a_mesh(kind):
         Y[:-1], 2, sharding=sharding, **options
     )
     assert_is_of_y(jsd.posterior(prior, likelihood, loader, 0.0, draws=200))
+
+
+def test_one_chain_in_64_bits():
+    with jax.enable_x64():
+        fit = jsd.posterior(prior, likelihood, Y, 0, chains=1, draws=500)
+    assert (fit.samples.shape, fit.samples.dtype) == ((1, 500), np.float64)
+    assert_is_of_y(fit)
+
+
+IN_TWO = """
+from tests.inference.test_posterior import Y, assert_is_of_y, likelihood, prior
+sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P("data"))
+loader = jsd.HostLoader(Y, 4, sharding=sharding)
+fit = jsd.posterior(prior, likelihood, loader, 0.0, sys.argv[-1], draws=200)
+assert_is_of_y(fit)
+assert jsd.diagnose(prior, likelihood, loader, fit.samples).ok
+print("sum", fit.samples.sum())
+"""
+
+
+def test_two_processes_share_the_work(tmp_path):
+    for _, output, errors in run_pair(IN_TWO, tmp_path):
+        assert f"sum {jsd.open_run(tmp_path).samples.sum()!s}" in output, errors
 
 
 KILLED = """

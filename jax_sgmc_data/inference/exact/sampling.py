@@ -163,36 +163,43 @@ def _warn_if_poor(run: Run) -> None:
             problems.append(f"{name} has only {effective.min():.0f} effective draws")
     if not problems:
         return
-    remedy = "Ask for more draws. If that does not help, or there are divergences, change the model"
     warn(
-        f"do not trust these samples yet: {', and '.join(problems)}. {remedy}: write the effects "
-        "of small groups as a scale times a standard normal, move bounded parameters to the whole "
-        "line, and give a prior to any parameter that the data leaves open. With many millions of "
-        "rows, turn on jax_enable_x64.",
+        f"do not trust these samples yet: {', and '.join(problems)}. Ask for more draws. If that "
+        "does not help, or there are divergences, change the model: write the effects of small "
+        "groups as a scale times a standard normal, move bounded parameters to the whole line, and "
+        "give a prior to any that the data leaves open. With many millions of rows, turn on "
+        "jax_enable_x64.",
         RuntimeWarning,
     )
 
 
 def _diagnostics(samples: PyTree) -> tuple[np.ndarray, np.ndarray]:
-    """Each entry's split R-hat and effective draws, the worse of those of its value and spread."""
-    from blackjax import diagnostics
-    from scipy.special import ndtri
-    from scipy.stats import rankdata
+    """Each entry's split R-hat and effective draws, the worse of those of its value and spread.
 
-    def judge(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return diagnostics.potential_scale_reduction(x), diagnostics.effective_sample_size(x)
-
+    Both are of ranks, as in Vehtari et al. (arXiv 1903.08008).
+    """
     values = np.concatenate([x.reshape(*x.shape[:2], -1) for x in jax.tree.leaves(samples)], 2)
     half = values.shape[1] // 2
-    values = values[:, : 2 * half].reshape(-1, values.shape[2])
+    values = np.moveaxis(values[:, : 2 * half], 2, 0).reshape(values.shape[2], -1)
     found = []
-    for part in np.array_split(values, min(-(-values.size // _MOST_JUDGED), values.shape[1]), 1):
-        both = np.stack([part, np.abs(part - np.median(part, axis=0))])
-        # Ranks, as in Vehtari et al. (arXiv 1903.08008). XLA sorts far more slowly on a CPU.
-        normal = ndtri((rankdata(both, axis=1) - 3 / 8) / (len(part) + 1 / 4))
-        r_hat, effective = jax.jit(jax.vmap(judge))(normal.reshape(2, -1, half, part.shape[1]))
-        found.append(
-            [np.max(np.reshape(r_hat, (2, -1)), 0), np.min(np.reshape(effective, (2, -1)), 0)]
-        )
+    for part in np.array_split(values, min(-(-values.size // _MOST_JUDGED), len(values))):
+        both = np.stack([part, np.abs(part - np.median(part, axis=1, keepdims=True))])
+        # XLA sorts far more slowly on a CPU. Ties keep their order, so a stuck chain shows.
+        ranks = both.argsort(kind="stable").argsort()
+        shares = (ranks + 5 / 8) / (part.shape[1] + 1 / 4)
+        found.append(np.asarray(_judged(shares.reshape(2, len(part), -1, half))))
     r_hat, effective = np.concatenate(found, axis=1)
-    return np.nan_to_num(r_hat, nan=np.inf), np.nan_to_num(effective)
+    # A model may fix some entries, such as the zeros of a triangular matrix.
+    is_fixed = (values == values[:, :1]).all(axis=1)
+    is_fixed &= not is_fixed.all()
+    return np.where(is_fixed, 1, r_hat), np.where(is_fixed, np.inf, effective)
+
+
+@jax.jit
+def _judged(shares: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`shares` are ranks between 0 and 1, on the axes `[kind, entry, chain, draw]`."""
+    from blackjax import diagnostics
+
+    x = jax.scipy.special.ndtri(shares)
+    r_hat = diagnostics.potential_scale_reduction(x, 2, 3).reshape(2, -1)
+    return r_hat.max(axis=0), diagnostics.effective_sample_size(x, 2, 3).reshape(2, -1).min(axis=0)
