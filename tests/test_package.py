@@ -194,7 +194,7 @@ def test_a_package_that_is_too_old_is_named(monkeypatch):
     import pyarrow
 
     monkeypatch.setattr(pyarrow, "__version__", "9.0.0")
-    with pytest.raises(ImportError, match=r"needs pyarrow 18.0 or later, but found 9\.0\.0"):
+    with pytest.raises(ImportError, match=r"needs pyarrow 21.0 or later, but found 9\.0\.0"):
         jsd.from_table(pyarrow.table({"x": [1]}))
 
 

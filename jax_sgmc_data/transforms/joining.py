@@ -67,8 +67,8 @@ def _check_alike(specs: list[PyTree]) -> None:
         if spec != specs[0]:
             raise ValueError(
                 f"dataset {i} has rows of {describe(spec)}, but dataset 0 has rows of "
-                f"{describe(specs[0])}. Make them agree with astype() or a map, and give ragged "
-                "fields one pad_to."
+                f"{describe(specs[0])}. Make them agree with astype() or a map. Give ragged fields "
+                "one pad_to, and packs the same slots."
             )
 
 

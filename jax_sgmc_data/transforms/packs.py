@@ -226,7 +226,7 @@ def _chosen(table: Table, names: list[str], sizes: Any) -> tuple[dict[int, int],
     if not padded:
         raise ValueError(
             f"pack needs a ragged field, but the fields are {names}. Make one with jsd.ragged, or "
-            "pad it and give it a field '<name>_mask'."
+            "pad it and give it a field '<name>_mask'. With join, name it in a dict as pad_to."
         )
     if not isinstance(sizes, Mapping):
         return ragged or padded, dict.fromkeys(ragged or padded, whole_number("sizes", sizes))

@@ -36,7 +36,7 @@ def test_the_report_has_the_table_and_says_why_the_rest_is_left_out(cli, untidy)
         "count": "is a scalar, but a field needs one entry a row",
         "link": 'is a broken link (<SoftLink to "/nowhere">)',
         "names": "holds text, which comes as codes if it is in --fields",
-        "ragged": "holds rows of different lengths, which JAX cannot",
+        "ragged": "holds rows of different lengths. Pass jsd.ragged(dataset[:]) to from_arrays",
         "short": "has 50 rows, but the fields have 40",
     }
 

@@ -183,7 +183,7 @@ print("sum", fit.samples.sum())
 
 
 def test_two_processes_share_the_work(tmp_path):
-    for _, output, errors in run_pair(IN_TWO, tmp_path):
+    for output, errors, _ in run_pair(IN_TWO, tmp_path):
         assert f"sum {jsd.open_run(tmp_path).samples.sum()!s}" in output, errors
 
 

@@ -216,3 +216,10 @@ def test_errors_for_uneven_lists_point_to_it():
 def test_bad_input_is_refused(fields, message):
     with pytest.raises(ValueError, match=message):
         jsd.from_arrays(fields)
+
+
+def test_a_dataset_of_variable_length_is_refused_with_a_way_in(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (2,), h5py.vlen_dtype("i4"))
+    with pytest.raises(ValueError, match=r"different lengths.*jsd\.ragged\(dataset\[:\]\)"):
+        jsd.from_hdf5(tmp_path / "a.h5", {"x": jsd.ragged("x")})

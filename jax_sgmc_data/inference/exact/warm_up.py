@@ -166,12 +166,15 @@ def _window(
     start, _, _ = dual_averaging_adaptation(aim)
     averages = start(stride.step_size)._replace(mu=np.log(2 * stride.step_size))
     averages = jax.tree.map(lambda x: np.asarray(x, dtype), averages)
-    frame, chains, averages, key = target.plan.placement.replicate((frame, chains, averages, key))
+    words = to_host(jax.random.key_data(key))  # Unlike a key, they can be copied to any mesh.
+    frame, chains, averages, words = target.plan.placement.replicate(
+        (frame, chains, averages, words)
+    )
     found = []
     for _ in range(_SKIPPED + max(_DRAWS, -(-_ALL_DRAWS // count))):
         before = chains.z
-        chains, averages, key, trial = target.compute(
-            _adapting, frame, minibatches, stride, chains, averages, aim, key
+        chains, averages, words, trial = target.compute(
+            _adapting, frame, minibatches, stride, chains, averages, aim, words
         )
         kept = before, trial.gradient, trial.batch_error, trial.statistics["n_steps"]
         found.append(jax.tree.map(to_host, kept))
@@ -204,16 +207,16 @@ def _adapting(
     chains: Chains,
     averages: Any,
     aim: jax.Array,
-    key: jax.Array,
+    words: jax.Array,
 ) -> tuple[Chains, Any, jax.Array, Trial]:
     from blackjax.adaptation.step_size import dual_averaging_adaptation
 
-    key, own_key = jax.random.split(key)
+    key, own_key = jax.random.split(jax.random.wrap_key_data(words, impl="threefry2x32"))
     stride = stride._replace(step_size=jnp.minimum(jnp.exp(averages.log_step_size), _LONGEST_STEP))
     chains, trial = transition(target, frame, minibatches, stride, chains, own_key)
     acceptance = jnp.exp(-jnp.maximum(trial.integration_error, 0)).mean()
     _, update, _ = dual_averaging_adaptation(aim, gamma=0.1)
-    return chains, update(averages, acceptance), key, trial
+    return chains, update(averages, acceptance), jax.random.key_data(key), trial
 
 
 def _cheapest(costs: dict[int, float], present: int | None) -> int:

@@ -81,7 +81,10 @@ class Entry:
         axis: int | None = 0,
         **more: Any,
     ) -> "Entry":
-        """The entry of an array whose rows lie along `axis`, or with None, that is one row."""
+        """The entry of an array of this whole `shape`, whose rows lie along `axis`.
+
+        With None for that, all of it is one row.
+        """
         is_text, kind = dtype.kind in "SUT", unsupported(dtype)
         problem = None
         if kind and not is_text:
@@ -171,11 +174,13 @@ class Listing(abc.ABC):
         name: What errors call the file.
         noun: What they call an entry.
         takes_text_with_group: Whether the name of a struct also stands for the text in it.
+        reads_lists: Whether it can read an entry whose rows differ in length, for `ragged`.
     """
 
     name: str
     noun = "field"
     takes_text_with_group = False
+    reads_lists = False
 
     @abc.abstractmethod
     def entries(self) -> Mapping[str, Entry]:

@@ -44,7 +44,9 @@ def select(catalog: Listing, fields: Any, warns: bool = True) -> PyTree:
     per_row = jax.tree.leaves([x.lengths if isinstance(x, Ragged) else x for x in nodes])
     rows = [entry for entry in per_row if entry.length is not None]
     for entry in entries:
-        if entry.problem and (entry in per_row or entry.problem.fault is not Fault.UNEVEN):
+        if entry.problem and not (
+            catalog.reads_lists and entry not in per_row and entry.problem.fault is Fault.UNEVEN
+        ):
             raise entry.problem.error(
                 f"{entry.label} {entry.problem.text}. {_advice(catalog, entries)}"
             )

@@ -193,7 +193,10 @@ def _type_problem(dataset: h5py.Dataset, dtype: np.dtype) -> Problem | None:
     if h5py.check_ref_dtype(dtype):
         return Problem(Fault.TYPE, "holds references, which JAX cannot")
     if h5py.check_vlen_dtype(dtype) and not h5py.check_string_dtype(dtype):
-        return Problem(Fault.UNEVEN, "holds rows of different lengths, which JAX cannot")
+        return Problem(
+            Fault.UNEVEN,
+            "holds rows of different lengths. Pass jsd.ragged(dataset[:]) to from_arrays",
+        )
     return None
 
 

@@ -356,6 +356,8 @@ class _Joiner:
     def _choose_fields(self, origin: Origin, file: h5py.File, path: str) -> None:
         """The first group decides what the names in `fields` stand for."""
         catalog = self._catalog(origin, file, path)
+        for name in self._per_group:  # A misspelt one would show as rows that do not line up.
+            select(catalog, name, warns=False)
         tree = select(catalog, self._fields)
         if ragged_among(tree):
             raise ValueError(

@@ -52,7 +52,7 @@ class ColumnCatalog(Listing):
     """
 
     noun = "column"
-    takes_text_with_group = True
+    takes_text_with_group = reads_lists = True
     threads: int = 1
 
     def __init__(self, name: str, leaves: dict[Path, Leaf], starts: np.ndarray) -> None:
