@@ -249,6 +249,15 @@ def test_a_link_to_another_file_is_refused(web, way):
                 jsd.from_hdf5(f"{web.url}/a.h5" if way == "url" else stream, field)
 
 
+def test_a_ragged_column_notices_that_its_file_on_s3_has_changed(s3, tmp_path):
+    upload(s3, tmp_path, "a.parquet", "lists/a.parquet")
+    data = jsd.from_parquet("s3://data/lists/a.parquet", {"x": jsd.ragged("x")})
+    assert_same(data.read([7])["x"], X[[7]])
+    upload(s3, tmp_path, "a.parquet", "lists/a.parquet", X[::-1])
+    with pytest.raises(OSError, match="after it was opened"):
+        data.read([5000])
+
+
 def test_open_file_objects(web):
     write_hdf5(path := web.folder / "a.h5")
     for opened in (

@@ -14,6 +14,8 @@ import numpy as np
 from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.sources.arrow import Flattened
 from jax_sgmc_data.sources.catalog.entries import Entry, Fault, Listing, Problem, Storage
+from jax_sgmc_data.sources.chunked import Chunked
+from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.tables.labels import LabelFinder
 from jax_sgmc_data.sources.tables.schema import Kind, Leaf, Path
 from jax_sgmc_data.workers.threads import Threads
@@ -80,6 +82,10 @@ class ColumnCatalog(Listing):
 
     def storage(self, leaf: Leaf) -> Storage:
         return Storage()
+
+    def unchanged(self, groups: Iterable[int]) -> contextlib.AbstractContextManager[None]:
+        """For one read of some groups, if their files are not checked with each group anyway."""
+        return contextlib.nullcontext()
 
     def witness(self) -> Any:
         """As for a `Table`."""
@@ -229,6 +235,25 @@ class ColumnCatalog(Listing):
             if len(shape) == len(leaf.shape) or 0 in shape:
                 return shape + (0,) * (len(leaf.shape) - len(shape))
         raise UnevenError("has no list whose length could be learned. Leave it out with fields=")
+
+
+class GroupChunks(Chunked):
+    """Rows whose chunks are the groups of a catalogue."""
+
+    def __init__(self, catalog: ColumnCatalog, name: str, spec: PyTree, starts: np.ndarray) -> None:
+        super().__init__(name, spec, starts)
+        self.catalog, self.threads = catalog, catalog.threads
+
+    def gather(self, indices: np.ndarray, reading: Reading) -> PyTree:
+        with self.catalog.unchanged(self._groups_of(indices)):
+            return super().gather(indices, reading)
+
+    def witness(self) -> Any:
+        return self.catalog.witness()
+
+    def _groups_of(self, indices: np.ndarray) -> Iterable[int]:
+        """They are worked out only if the catalogue asks for them."""
+        yield from np.unique(self.chunk_of(indices)).tolist()
 
 
 def flattened(columns: Mapping[str, Any], leaves: Iterable[Leaf]) -> dict[Path, Flattened]:

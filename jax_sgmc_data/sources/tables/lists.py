@@ -1,21 +1,19 @@
 """A table's list columns as ragged fields."""
 
 import contextlib
-from typing import Any
 
 import jax
 import numpy as np
 
 from jax_sgmc_data.sources.arrow import Flattened, as_integers_if_whole, to_numbers
 from jax_sgmc_data.sources.choice import exactly
-from jax_sgmc_data.sources.chunked import Chunked
 from jax_sgmc_data.sources.legends import Legend
-from jax_sgmc_data.sources.tables.catalog import ColumnCatalog, side_by_side
+from jax_sgmc_data.sources.tables.catalog import ColumnCatalog, GroupChunks, side_by_side
 from jax_sgmc_data.sources.tables.labels import to_codes
 from jax_sgmc_data.sources.tables.schema import Kind, Leaf
 
 
-class ListEntries(Chunked):
+class ListEntries(GroupChunks):
     """The entries of all lists of a leaf, end to end. A group's are a chunk.
 
     It reads the leaf once to learn the lengths. Rows that hold a null count as empty.
@@ -26,7 +24,7 @@ class ListEntries(Chunked):
     """
 
     def __init__(self, catalog: ColumnCatalog, leaf: Leaf) -> None:
-        self._catalog, self._leaf = catalog, leaf
+        self.catalog, self._leaf = catalog, leaf
         self.name = catalog.label(leaf)
         self.counts = np.zeros(catalog.starts[-1], np.int64)
         self._shape: list[int | None] = [None, *leaf.shape[1:]]
@@ -35,12 +33,12 @@ class ListEntries(Chunked):
         self._codes = None if labels is None else {x: code for code, x in enumerate(labels)}
         self.legend = Legend(labels, units=leaf.units)
         spec = jax.ShapeDtypeStruct([size or 0 for size in self._shape[1:]], leaf.dtype)
-        super().__init__(self.name, spec, np.append(0, np.cumsum(self.counts))[catalog.starts])
-        self.threads = catalog.threads
+        starts = np.append(0, np.cumsum(self.counts))[catalog.starts]
+        super().__init__(catalog, self.name, spec, starts)
 
     def decode(self, chunk: int) -> np.ndarray:
         found = [np.zeros(0, self.spec.dtype)]
-        with contextlib.closing(self._catalog.pieces(chunk, [self._leaf])) as pieces:
+        with contextlib.closing(self.catalog.pieces(chunk, [self._leaf])) as pieces:
             for _, piece in pieces:
                 flat = piece[self._leaf.path]
                 if not len(flat.values):
@@ -55,12 +53,9 @@ class ListEntries(Chunked):
         count = self.starts[chunk + 1] - self.starts[chunk]
         return np.concatenate(found).reshape(count, *self.spec.shape)
 
-    def witness(self) -> Any:
-        return self._catalog.witness()
-
     def _count(self, group: int) -> None:
-        for start, piece in self._catalog.pieces(group, [self._leaf]):
-            flat, first = piece[self._leaf.path], self._catalog.starts[group] + start
+        for start, piece in self.catalog.pieces(group, [self._leaf]):
+            flat, first = piece[self._leaf.path], self.catalog.starts[group] + start
             if flat.lengths:
                 self._check_entries_alike(flat, first)
                 counts = np.where(flat.null_rows(), 0, flat.lengths[0])
@@ -74,6 +69,6 @@ class ListEntries(Chunked):
             row, axis, length = misfit
             raise ValueError(
                 f"{self.name} has an inner list of length {length} in "
-                f"{self._catalog.place(first_row + row)}, but others of length "
+                f"{self.catalog.place(first_row + row)}, but others of length "
                 f"{self._shape[axis]}. Only a row's outermost list may be ragged."
             )

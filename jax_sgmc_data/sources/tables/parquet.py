@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.base.fields import PyTree, field_name
-from jax_sgmc_data.sources.chunked import Chunked
 from jax_sgmc_data.sources.chunked_column import ChunkedColumn
 from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Table
+from jax_sgmc_data.sources.tables.catalog import GroupChunks
 from jax_sgmc_data.sources.tables.layout import Layout
 from jax_sgmc_data.sources.tables.parquet_catalog import ParquetCatalog
 
@@ -26,23 +26,16 @@ def parquet_table(paths: Any, fields: Any, missing: str, filesystem: Any) -> Tab
     return layout.table_of(columns, ChunkedColumn)
 
 
-class _ParquetTable(Chunked):
+class _ParquetTable(GroupChunks):
     def __init__(self, catalog: ParquetCatalog, layout: Layout) -> None:
-        super().__init__(catalog.name, layout.spec, layout.starts)
-        self._catalog, self._layout = catalog, layout
-        self.threads = catalog.threads
+        super().__init__(catalog, catalog.name, layout.spec, layout.starts)
+        self._layout = layout
         self.legends, self.has_fills = layout.legends, layout.has_fills
 
     def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
         if any(self._layout.integers):
             self.check_fits(spec)
         return super().read_as(indices, spec, reading)
-
-    def gather(self, indices: np.ndarray, reading: Reading) -> PyTree:
-        if self._catalog.is_local or not len(indices):  # Those are checked with each row group.
-            return super().gather(indices, reading)
-        with self._catalog.unchanged(np.unique(self.chunk_of(indices)).tolist()):
-            return super().gather(indices, reading)
 
     def decode(self, chunk: int) -> PyTree:
         count = int(self.starts[chunk + 1] - self.starts[chunk])
@@ -56,9 +49,6 @@ class _ParquetTable(Chunked):
 
     def fingerprint(self) -> str:
         return self._layout.fingerprint
-
-    def witness(self) -> Any:
-        return self._catalog.witness()
 
     def gaps(self) -> np.ndarray:
         return self._layout.gaps

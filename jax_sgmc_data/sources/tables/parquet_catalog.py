@@ -260,12 +260,9 @@ class ParquetCatalog(ColumnCatalog):
         file, number, _ = self.row_groups[group]
         return file.pieces(number, self._bundles(group, leaves), stop)
 
-    @contextlib.contextmanager
-    def unchanged(self, groups: Iterable[int]) -> Iterator[None]:
-        """Checks the files of some groups, once for a whole read of them."""
-        files = {self.row_groups[group].file.stored for group in groups}
-        with unchanged(files, "from_parquet"):
-            yield
+    def unchanged(self, groups: Iterable[int]) -> contextlib.AbstractContextManager[None]:
+        remote = () if self.is_local else {self.row_groups[group].file.stored for group in groups}
+        return unchanged(remote, "from_parquet")
 
     def counts(self, leaf: Leaf) -> Counts:
         chunks = self._chunks_of(leaf)
