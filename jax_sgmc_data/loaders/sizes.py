@@ -383,7 +383,7 @@ class Pace:
 
     - Rows in RAM are read in the order of their slots, a few MiB at a time.
     - Chunks that do not all fit are kept while the order stays among a few, as `BlockShuffle` does.
-      The reads are longer, to keep all threads busy, and four of them take a seventh of the memory.
+      The reads are longer, to keep all threads busy, and three of them take a quarter of the memory.
     - If the order leaves chunks faster than it uses them, or a disk has to seek for each row, a
       read costs about the same however many rows it takes. Its pool then gets all the memory.
 
@@ -442,9 +442,9 @@ class Pace:
             most = largest // (1 + ahead)
             steps = self._costly_steps(last, most, length)
             read = Read(steps, ahead, shares.drawn_slots, room, True, is_longest=steps == most)
-        elif not fits and largest // 28 > shares.read_steps:
-            steps = self._doubled(last, min(largest // 28, _SENT_BYTES // self._step_bytes))
-            read = Read(steps, min(2, shares.reads_ahead), shares.drawn_slots, room // 7)
+        elif not fits and largest // 12 > shares.read_steps:
+            steps = self._doubled(last, min(largest // 12, _SENT_BYTES // self._step_bytes))
+            read = Read(steps, min(1, shares.reads_ahead), shares.drawn_slots, room // 4)
         else:
             read = Read(
                 self._doubled(last, shares.read_steps), shares.reads_ahead, shares.drawn_slots
