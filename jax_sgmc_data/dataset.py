@@ -255,7 +255,7 @@ class Dataset:
         split: bool = False,
         seed: Any = 0,
     ) -> "Dataset":
-        """`Pack`s, each of which holds several rows with their ragged fields end to end.
+        """A view whose rows are packs. A `Pack` holds several rows, with their entries end to end.
 
         Every row is in exactly one pack, so any order over the packs has unbiased weights.
 

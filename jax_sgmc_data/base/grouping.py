@@ -7,6 +7,8 @@ import numpy as np
 
 from jax_sgmc_data.base.arguments import known
 
+_PIECE_BYTES = 2**24
+
 
 class Groups(NamedTuple):
     """Groups in the order of their sorted ids. Within each, the rows keep their order.
@@ -53,7 +55,7 @@ def ranges_in_pieces(
     starts: np.ndarray, counts: np.ndarray, entry_bytes: int
 ) -> Iterator[np.ndarray]:
     """`ranges`, in pieces of whole runs whose entries take about 16 MiB with their numbers."""
-    step = max(1, 2**24 // (entry_bytes + 8))
+    step = max(1, _PIECE_BYTES // (entry_bytes + 8))
     cuts = np.unique(np.searchsorted(np.cumsum(counts), np.arange(step, counts.sum(), step)))
     return map(ranges, np.split(starts, cuts), np.split(counts, cuts))
 

@@ -383,7 +383,7 @@ class Pace:
 
     - Rows in RAM are read in the order of their slots, a few MiB at a time.
     - Chunks that do not all fit are kept while the order stays among a few, as `BlockShuffle` does.
-      The reads are longer, to keep all threads busy, and three of them take a quarter of the memory.
+      Reads are longer, to keep all threads busy, and three of them take a quarter of the memory.
     - If the order leaves chunks faster than it uses them, or a disk has to seek for each row, a
       read costs about the same however many rows it takes. Its pool then gets all the memory.
 

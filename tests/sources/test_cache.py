@@ -9,9 +9,10 @@ import pytest
 import scipy.sparse
 
 import jax_sgmc_data as jsd
+from jax_sgmc_data.base import grouping
 from jax_sgmc_data.sources import source
 from jax_sgmc_data.sources.hdf5 import readers
-from jax_sgmc_data.transforms import cache, compacting
+from jax_sgmc_data.transforms import cache
 from tests.support import ROOT, assert_same, finish, start_python
 
 ROWS = np.arange(50)
@@ -154,7 +155,7 @@ def test_a_cache_never_takes_its_input_for_its_result(tmp_path, steps):
 @pytest.mark.parametrize("on_disk", [False, True])
 @pytest.mark.parametrize("density", [0, 0.002])
 def test_a_sparse_field_stays_sparse(tmp_path, monkeypatch, on_disk, density):
-    monkeypatch.setattr(compacting, "_PIECE_ENTRIES", 500)
+    monkeypatch.setattr(grouping, "_PIECE_BYTES", 6000)
     matrix = scipy.sparse.random(300, 5000, density, "csr", np.float32, random_state=0)
     order = np.random.default_rng(0).permutation(300)
     data = jsd.from_arrays({"a": matrix, "b": np.arange(300), "c": matrix > 0.5}).select(order)

@@ -11,6 +11,7 @@ from typing import TypeAlias
 import h5py
 import jax
 import numpy as np
+from numpy.lib.recfunctions import repack_fields
 
 from jax_sgmc_data.base.grouping import ranges
 from jax_sgmc_data.base.log import log
@@ -201,8 +202,26 @@ class H5pyPieces:
         dataset = self._origin.dataset(self._path)
         if any(now < then for now, then in zip(dataset.shape, geometry.shape, strict=False)):
             raise OSError(f"the dataset has shrunk to {dataset.shape} since it was opened")
-        view = dataset.fields(self._members) if self._members else dataset
-        return view[geometry.region(chunk)[: dataset.ndim]]
+        region = geometry.region(chunk)[: dataset.ndim]
+        if self._members and _has_bitfield(dataset):
+            return repack_fields(_as_stored(dataset, region)[self._members])
+        return (dataset.fields(self._members) if self._members else dataset)[region]
+
+
+def _has_bitfield(dataset: h5py.Dataset) -> bool:
+    """PyTables stores a table's booleans so, and h5py cannot always convert them."""
+    stored = dataset.id.get_type()
+    is_plain = not dataset.dtype.hasobject and dataset.dtype.itemsize == stored.get_size()
+    return is_plain and stored.detect_class(h5py.h5t.BITFIELD)
+
+
+def _as_stored(dataset: h5py.Dataset, region: tuple[slice, ...]) -> np.ndarray:
+    spans = [range(size)[part] for part, size in zip(region, dataset.shape, strict=True)]
+    rows, space = np.empty(list(map(len, spans)), dataset.dtype), dataset.id.get_space()
+    if spans:
+        space.select_hyperslab(tuple(span.start for span in spans), rows.shape)
+    dataset.id.read(h5py.h5s.create_simple(rows.shape), space, rows, dataset.id.get_type())
+    return rows
 
 
 class DirectPieces:

@@ -1,6 +1,5 @@
 """Files that other libraries write."""
 
-import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -26,8 +25,6 @@ def test_pytables(path, library):
         file.create_table("/", "table", obj=records).cols.n.create_index()
     with pytest.warns(UserWarning, match="'table/s' holds text"):
         assert sorted(jsd.from_hdf5(path).spec) == ["mask", "table/flag", "table/n", "x"]
-    if h5py.version.version_tuple < (3, 15):
-        pytest.skip("this h5py cannot read a table with booleans")
     rows = jsd.from_hdf5(path, ("x", "table/n", "table/flag", "mask")).read(ROWS)
     assert_same(rows, (X[ROWS], ROWS, ROWS % 2 == 1, ROWS > 2))
     assert rows[2].dtype == rows[3].dtype == bool
