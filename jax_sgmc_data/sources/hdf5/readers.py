@@ -203,13 +203,14 @@ class H5pyPieces:
         if any(now < then for now, then in zip(dataset.shape, geometry.shape, strict=False)):
             raise OSError(f"the dataset has shrunk to {dataset.shape} since it was opened")
         region = geometry.region(chunk)[: dataset.ndim]
-        if self._members and _has_bitfield(dataset):
-            return repack_fields(_as_stored(dataset, region)[self._members])
+        if _has_bitfield(dataset):
+            rows = _as_stored(dataset, region)
+            return repack_fields(rows[self._members]) if self._members else rows
         return (dataset.fields(self._members) if self._members else dataset)[region]
 
 
 def _has_bitfield(dataset: h5py.Dataset) -> bool:
-    """PyTables stores a table's booleans so, and h5py cannot always convert them."""
+    """PyTables stores booleans so, and h5py cannot always convert them."""
     stored = dataset.id.get_type()
     is_plain = not dataset.dtype.hasobject and dataset.dtype.itemsize == stored.get_size()
     return is_plain and stored.detect_class(h5py.h5t.BITFIELD)
@@ -217,10 +218,11 @@ def _has_bitfield(dataset: h5py.Dataset) -> bool:
 
 def _as_stored(dataset: h5py.Dataset, region: tuple[slice, ...]) -> np.ndarray:
     spans = [range(size)[part] for part, size in zip(region, dataset.shape, strict=True)]
-    rows, space = np.empty(list(map(len, spans)), dataset.dtype), dataset.id.get_space()
+    counts, space = tuple(map(len, spans)), dataset.id.get_space()
     if spans:
-        space.select_hyperslab(tuple(span.start for span in spans), rows.shape)
-    dataset.id.read(h5py.h5s.create_simple(rows.shape), space, rows, dataset.id.get_type())
+        space.select_hyperslab(tuple(span.start for span in spans), counts)
+    rows = np.empty(counts, dataset.dtype)
+    dataset.id.read(h5py.h5s.create_simple(counts), space, rows, dataset.id.get_type())
     return rows
 
 
