@@ -215,7 +215,10 @@ def _unmasked(variable: Any) -> Missing:
     fill = meaning.default_fill(stored)
     # Bytes often use all their 256 values. The fill of floats is too large to be one.
     is_value = stored.itemsize == 1 or (stored.kind != "f" and "_FillValue" in encoding)
-    is_netcdf = "source" in encoding and "chunks" not in encoding  # Zarr has the latter.
+    is_zarr = "chunks" in encoding
+    is_netcdf = "source" in encoding and not is_zarr
+    if is_zarr:  # Version 2 gives every array the fill value 0, whether that is meant or not.
+        fills = tuple(x for x in fills if x != 0)
     has_fill = fill is not None and is_netcdf and not is_value
     return Missing(fills, unpacked(fill) if has_fill else None, min(ends), max(ends))
 
