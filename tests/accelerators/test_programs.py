@@ -150,7 +150,9 @@ def test_datasets(target, kind, name):
 @pytest.mark.parametrize("dtype", [np.float32, bool])
 def test_sparse_rows(target, dtype):
     numbers = np.arange(101, dtype=np.int32)
-    identity = Sparse(numbers, numbers[:-1], np.ones(100, dtype), width=100, longest=1)
+    identity = Sparse(
+        numbers[:-1], np.diff(numbers), (numbers[:-1], np.ones(100, dtype)), 100, longest=1
+    )
     check(target, Sparse.take, identity, numbers[:24].reshape(3, 8), calls_host=False)
 
 
