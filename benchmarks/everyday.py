@@ -1,6 +1,5 @@
 """The loops that users write: a jitted step called from Python, and many chains under `vmap`."""
 
-import argparse
 import collections
 import functools
 from collections.abc import Callable
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_sgmc_data as jsd
-from benchmarks.measure import Case, interleave, print_machine, print_ratio, print_times
+from benchmarks.measure import Case, interleave, print_ratio, print_times, run_parts
 from benchmarks.workload import COVERTYPE_SHAPE, chained, scan_loop, scan_step, table, update
 
 WIDE_SHAPE = (100_000, 512)
@@ -153,13 +152,7 @@ PARTS = {"python": python_steps, "chains": many_chains, "wide": wide_scan}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--repeats", type=int, default=11)
-    options = parser.parse_args()
-    print_machine()
-    for name in options.parts:
-        PARTS[name](options.repeats)
+    run_parts(__doc__, PARTS, repeats=11)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Interleaved timing, and the tables that the benchmarks print."""
 
+import argparse
 import dataclasses
 import os
 import platform
@@ -76,6 +77,19 @@ def print_machine() -> None:
         f"jax {jax.__version__}, numpy {np.__version__}, Python {platform.python_version()}, "
         f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {platform.machine()}"
     )
+
+
+def run_parts(
+    description: str | None, parts: Mapping[str, Callable[[int], None]], repeats: int
+) -> None:
+    """The command line of a benchmark whose `parts` each take the number of rounds."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--repeats", type=int, default=repeats)
+    options = parser.parse_args()
+    print_machine()
+    for name in options.parts:
+        parts[name](options.repeats)
 
 
 def print_times(title: str, times: Times, unit: str = "step") -> None:

@@ -1,6 +1,5 @@
 """Time a step with each order beside Shuffle's, and Weighted beside jax.random.choice."""
 
-import argparse
 import functools
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_sgmc_data as jsd
-from benchmarks.measure import Case, interleave, print_machine, print_ratio, print_times
+from benchmarks.measure import Case, interleave, print_ratio, print_times, run_parts
 from benchmarks.workload import COVERTYPE_SHAPE, chained, next_batch_loop, table
 
 # A batch size, the steps of a run, and a mean count for Poisson that nearly exhausts the capacity.
@@ -120,13 +119,7 @@ def time_tables(repeats: int) -> None:
 
 def main() -> None:
     parts = {"steps": time_steps, "draws": time_draws, "tables": time_tables}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--repeats", type=int, default=9)
-    options = parser.parse_args()
-    print_machine()
-    for name in options.parts:
-        parts[name](options.repeats)
+    run_parts(__doc__, parts, repeats=9)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Packs: how full they are, how long packing takes, and their speed beside padding and Grain."""
 
-import argparse
 import functools
 import time
 import tracemalloc
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_sgmc_data as jsd
-from benchmarks.measure import Case, interleave, print_machine, print_ratio, print_times
+from benchmarks.measure import Case, interleave, print_ratio, print_times, run_parts
 from benchmarks.workload import chained
 from examples import molecules
 
@@ -133,13 +132,7 @@ def tokens(repeats: int) -> None:
 
 def main() -> None:
     parts = {"fill": fill, "scaling": scaling, "graphs": graphs, "tokens": tokens}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--repeats", type=int, default=5)
-    options = parser.parse_args()
-    print_machine()
-    for name in options.parts:
-        parts[name](options.repeats)
+    run_parts(__doc__, parts, repeats=5)
 
 
 if __name__ == "__main__":

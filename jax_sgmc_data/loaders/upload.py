@@ -234,10 +234,9 @@ def _with_ragged(rows: _Rows, masks: dict[int, int]) -> PyTree:
         fields[number] = Padded(_indices(starts), _indices(counts), entries, spec.shape[0])
         real = field.counts if rows.chosen is None else field.counts[rows.chosen]
         fields[mask] = LengthMask(_indices(real), spec.shape[0])
-    numbers, *_ = first = other_fields(rows.tables[0], masks)
-    if numbers:
-        others = [first[1], *(other_fields(table, masks)[1] for table in rows.tables[1:])]
-        uploaded = _upload(rows.of(others))
+    others = [other_fields(table, masks) for table in rows.tables]
+    if numbers := others[0][0]:
+        uploaded = _upload(rows.of([table for _, table in others]))
         if isinstance(uploaded, Chosen):  # Its rows repeat.
             uploaded = [Chosen(field, uploaded.rows) for field in uploaded.fields]
         fields |= zip(numbers, uploaded, strict=True)

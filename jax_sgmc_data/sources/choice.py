@@ -96,9 +96,12 @@ def ragged(values: Any, lengths: Any = None, *, pad_to: int | None = None) -> Ra
     return Ragged(values, lengths, pad_to)
 
 
+def is_ragged(node: Any) -> bool:
+    return isinstance(node, Ragged)
+
+
 def ragged_among(tree: PyTree) -> list[Ragged]:
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Ragged))
-    return [node for node in nodes if isinstance(node, Ragged)]
+    return list(filter(is_ragged, jax.tree.leaves(tree, is_leaf=is_ragged)))
 
 
 def shaped(fields: Any, named: Callable[[str], PyTree]) -> PyTree:

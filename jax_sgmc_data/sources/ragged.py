@@ -11,7 +11,7 @@ from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.base.masks import with_masks
 from jax_sgmc_data.base.padding import length_mask
 from jax_sgmc_data.sources.arrays import ArrayColumn, as_numpy, take_rows
-from jax_sgmc_data.sources.choice import Given, Ragged
+from jax_sgmc_data.sources.choice import Given, Ragged, is_ragged
 from jax_sgmc_data.sources.columns import Column, Member
 from jax_sgmc_data.sources.files import File
 from jax_sgmc_data.sources.legends import Legend
@@ -93,8 +93,8 @@ def with_ragged_columns(trees: list[PyTree]) -> list[PyTree]:
             for x, n in zip(nodes, counts, strict=True)
         )
 
-    found = [jax.tree.flatten(x, is_leaf=lambda node: isinstance(node, Ragged)) for x in trees]
-    if not any(isinstance(node, Ragged) for node in found[0][0]):
+    found = [jax.tree.flatten(x, is_leaf=is_ragged) for x in trees]
+    if not any(map(is_ragged, found[0][0])):
         return trees
     by_file = zip(*map(columns, *(nodes for nodes, _ in found)), strict=True)
     return [with_ragged_masks(jax.tree.unflatten(found[0][1], own)) for own in by_file]

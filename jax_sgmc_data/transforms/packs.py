@@ -96,9 +96,8 @@ class Packed(Derived):
         step = fingerprints.pack([x.size for x in self._fields], offsets, arrays)
         parts = [x.entries for x in found.values()] + ([] if others is None else [others])
         super().__init__(parts, fingerprints.then(table.fingerprint(), step))
-        self._source = table
         self._numbers = _numbers_without(table.spec, set(masks.values()))
-        self.spec = self._spec()
+        self.spec = self._spec_from(table.spec)
         legends = jax.tree.leaves(as_tree(table.legends, table.spec))
         plain = [dataclasses.replace(x, is_sparse=False, ragged=None) for x in legends]
         self.legends = by_path({"rows": jax.tree.map(plain.__getitem__, self._numbers)})
@@ -156,8 +155,8 @@ class Packed(Derived):
     def spans(self) -> list[np.ndarray]:
         return []
 
-    def _spec(self) -> Pack:
-        fields = [stacked_spec(x, self._slots) for x in jax.tree.leaves(self._source.spec)]
+    def _spec_from(self, row: PyTree) -> Pack:
+        fields = [stacked_spec(x, self._slots) for x in jax.tree.leaves(row)]
         numbers = {}
         for field, entries in zip(self._fields, self.parts, strict=False):
             dtype = np.int32 if field.name in self._offsets else entries.spec.dtype

@@ -108,15 +108,14 @@ def sample(
             in_row_order(loader, 8), model.computation(spec_of(loader.spec, 1)), chains, seed
         )
         carry = call.last_carry(path, bool(overwrite))
+        minibatches = None
         if carry is None:
             check_start(target)
             with _stages(progress) as report:
-                carry = warm_up(target, chains, call.key, report)
-        tuning = carry[0]
-        frame, batch_size = tuning.frame, int(tuning.batch_size)
-        minibatches = None
-        if batch_size:
-            minibatches = Misses(target, frame.centre, tuning.probes).minibatches(batch_size)
+                tuning, warmed, minibatches = warm_up(target, chains, call.key, report)
+            carry = tuning, warmed
+        elif batch_size := int((tuning := carry[0]).batch_size):
+            minibatches = Misses(target, tuning.frame.centre, tuning.probes).minibatches(batch_size)
 
         def step(carry: Any, batch: Any, info: Any, key: jax.Array) -> Any:
             return target.compute(_draw, *carry, minibatches, key)

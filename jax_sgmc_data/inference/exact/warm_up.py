@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sgmc_data.inference.exact.frame import Frame, first_frame, measured, pulled_in
-from jax_sgmc_data.inference.exact.minibatch import ALL_ROWS, Misses, acceptance_with
+from jax_sgmc_data.inference.exact.minibatch import ALL_ROWS, Minibatches, Misses, acceptance_with
 from jax_sgmc_data.inference.exact.transition import (
     QUARTER_TURN,
     Chains,
@@ -67,8 +67,11 @@ class _Window(NamedTuple):
 
 def warm_up(
     target: Target, count: int, key: jax.Array, report: Callable[[str], None]
-) -> tuple[Tuning, Chains]:
-    """Tunes the sampler for `count` chains, and tells `report` what it is doing."""
+) -> tuple[Tuning, Chains, Minibatches | None]:
+    """Tunes the sampler for `count` chains, and tells `report` what it is doing.
+
+    The minibatches follow from the tuning, but would take another pass to work out again.
+    """
     report("finding the centre")
     tuner = _Tuner(target, count, np.random.default_rng(to_host(jax.random.key_data(key))))
     for number in range(_MOST_WINDOWS):
@@ -79,7 +82,8 @@ def warm_up(
         if number == _MOST_WINDOWS - 1 or (number and tuner.is_settled(window, stretch)):
             break
         tuner.adapt(window, stretch)
-    return Tuning(tuner.frame, tuner.probes, np.int32(tuner.batch_size), tuner.stride), tuner.chains
+    tuning = Tuning(tuner.frame, tuner.probes, np.int32(tuner.batch_size), tuner.stride)
+    return tuning, tuner.chains, tuner.minibatches
 
 
 class _Tuner:
@@ -103,9 +107,9 @@ class _Tuner:
         rounding = 0.0
         if target.row_count > _FEW_ROWS:
             rounding = _rounding(target, frame, to_host(self.chains.z), self._rng)
-        minibatches = misses.minibatches(self.batch_size)
+        self.minibatches = misses.minibatches(self.batch_size)
         self.chains, window = _window(
-            target, frame, minibatches, self.stride, self.chains, key, rounding
+            target, frame, self.minibatches, self.stride, self.chains, key, rounding
         )
         if self.batch_size != ALL_ROWS:
             self._understated = _error_of(window) / max(misses.error(self.batch_size), 1e-3)

@@ -9,7 +9,7 @@ import jax
 from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.sources.catalog.entries import Entry, Fault, Listing
-from jax_sgmc_data.sources.choice import Ragged, did_you_mean, shaped
+from jax_sgmc_data.sources.choice import Ragged, did_you_mean, is_ragged, shaped
 
 _MOST_LISTED = 40
 
@@ -39,7 +39,7 @@ def select(catalog: Listing, fields: Any, warns: bool = True) -> PyTree:
     entries = jax.tree.leaves(tree)
     if not entries:
         raise ValueError("fields is empty. Name at least one.")
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Ragged))
+    nodes = jax.tree.leaves(tree, is_leaf=is_ragged)
     # Of a ragged field, only the lengths have one entry a row.
     per_row = jax.tree.leaves([x.lengths if isinstance(x, Ragged) else x for x in nodes])
     rows = [entry for entry in per_row if entry.length is not None]

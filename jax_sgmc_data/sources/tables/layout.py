@@ -26,6 +26,7 @@ from jax_sgmc_data.sources.choice import (
     Matrix,
     Ragged,
     exactly,
+    is_ragged,
     matrix_width,
     ragged_among,
     refuse_codes,
@@ -100,7 +101,7 @@ class Layout:
         plain = jax.tree.map(
             lambda node: None if isinstance(node, Ragged) else node,
             self._chosen,
-            is_leaf=lambda node: isinstance(node, Ragged),
+            is_leaf=is_ragged,
         )
         chosen = jax.tree.map(self._column, plain)
         tree = jax.tree.map(_as_field, chosen, is_leaf=lambda node: isinstance(node, Matrix))
