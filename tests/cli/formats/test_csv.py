@@ -102,7 +102,7 @@ def test_a_value_far_down_decides_a_columns_type(load):
         ("a.csv", "x,y\n1,a\n#DIV/0!,b\n2,c\n", "also ['#DIV/0!']"),
         ("a.csv", "x,y\n", "has no rows"),
         ("a.csv", "", "has no rows"),
-        ("a.csv.gz", gzip.compress(CLEAN.encode() * 50)[:40], "a.csv.gz"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode() * 50, mtime=0)[:40], "a.csv.gz"),
         ("a.csv.xz", "x", "Unpack it"),
     ],
 )
