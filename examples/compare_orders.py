@@ -3,6 +3,11 @@
 The model is a logistic regression for poor self-rated health (302 of 20,190 rows) in the RAND
 Health Insurance Experiment. RAND collected the data, which is in the public domain and ships with
 statsmodels. Cost is counted in gradients of one row, padding and full passes included.
+
+Each chain starts at the mode, is whitened, and may take 100 passes' worth of gradients. The error
+is the root mean square error of the means and standard deviations, in posterior standard
+deviations. It is the mean of 10 chains at the best of nine step sizes, with a standard error of
+under a tenth of itself.
 """
 
 import argparse

@@ -1,7 +1,9 @@
 """Jittable image augmentations, for `Dataset.random_map`.
 
 Each function here returns an `fn(key, image)` for one image of shape `(height, width)` or
-`(height, width, channels)`, of type uint8 or floating point. Only `normalize` changes the type.
+`(height, width, channels)`, of type uint8 or floating point. Only `normalize` changes the type;
+the others round uint8 to the nearest level. Outside a dataset, `jax.vmap` one over keys and images.
+`resize`, `center_crop` and `random_resized_crop` mean what they do in torchvision.
 
 >>> from jax_sgmc_data import augment
 >>> data = jsd.from_arrays({"image": np.zeros((10, 28, 28), np.uint8), "label": np.arange(10)})
@@ -164,7 +166,7 @@ def compose(
 
     Args:
         augmentations: Any functions of `(key, image)`.
-        probability: The chance of applying them, all or none.
+        probability: The chance of applying them, all or none. They are computed for every row.
         field: For rows that are dicts or tuples, the key or index of the image.
     """
     if not all(map(callable, augmentations)):

@@ -26,9 +26,11 @@ from jax_sgmc_data.transforms.views import Zipped
 def from_arrays(tree: PyTree) -> Dataset:
     """A dataset over a pytree of arrays with one entry a row. NumPy arrays are not copied.
 
-    Lists of numbers and pandas Series count as arrays. A DataFrame or a structured array becomes
-    a dict of its columns. A sparse matrix of SciPy's or JAX's stays sparse, and is made dense a
-    batch at a time. A Zarr array, or a large one of h5py or xarray, stays where it is stored.
+    Lists of numbers count as arrays, as do pandas Series, by position and whatever their index. A
+    DataFrame or a structured array becomes a dict of its columns. A Polars or Arrow table becomes
+    one matrix, unless a value would change. A sparse matrix of SciPy's or JAX's stays sparse, and
+    is made dense a batch at a time. A Zarr array, a backed AnnData's `X`, or a large array of h5py
+    or xarray stays where it is stored.
 
     >>> jsd.from_arrays({"x": np.zeros((3, 2), np.float32), "y": [0, 1, 1]})
     from_arrays: 3 rows of {'x': float32[2], 'y': int64[]}
@@ -39,8 +41,8 @@ def from_arrays(tree: PyTree) -> Dataset:
 def from_npy(path_or_tree_of_paths: PyTree) -> Dataset:
     """A dataset over `.npy` or `.npz` files, which are memory-mapped.
 
-    An `.npz` file becomes a dict of its arrays. Compressed ones are read into memory. What is not
-    numbers is left out, with a warning.
+    An `.npz` file becomes a dict of its arrays. Compressed ones are read into memory. Of others,
+    the checksums of up to 64 MiB are checked. What is not numbers is left out, with a warning.
 
     >>> np.save("x.npy", np.zeros((3, 2), np.float32))
     >>> jsd.from_npy({"x": "x.npy"})
@@ -141,7 +143,9 @@ def from_parquet(
 
     Args:
         paths: A file or a URL; a glob or a folder, whose files are taken in natural order; or a
-            list of these. Hive's partitions, such as a folder `year=2024`, are columns too.
+            list of these. Hive's partitions, such as a folder `year=2024`, are columns too. They
+            are numbers or booleans if all their names read as such and no two become one, so `01`
+            is 1, but `1.1` beside `1.10` is text. An ordered categorical loses its order there.
         fields: As for `from_table`. Codes are the same in all the files.
         missing: As for `from_table`.
         filesystem: As for `from_hdf5`.
@@ -203,7 +207,8 @@ def from_xarray(data: Any, dim: Hashable, fields: Any = None) -> Dataset:
 def from_images(folder_or_paths: Any, size: int | tuple[int, int], *, mode: str = "RGB") -> Dataset:
     """A dataset over image files, each set upright, scaled, and cropped about its centre.
 
-    It needs the extra `images`.
+    Hidden and stray files are skipped, and a broken image is an error with its path. 16-bit images
+    are scaled to 8 bits. It needs the extra `images`.
 
     Args:
         folder_or_paths: A folder, whose subfolders are the labels, in sorted order. Or a glob or a

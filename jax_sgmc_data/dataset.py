@@ -109,7 +109,9 @@ class Dataset:
 
         Both are shaped like a row and hold float64 NumPy arrays, except that a complex field has
         a complex128 mean. The deviation divides by the number of rows, as `np.std` does. Values
-        that a field `<name>_mask` or a `Segment`'s mask marks as false are left out.
+        that a field `<name>_mask` or a `Segment`'s mask marks as false are left out, and an entry
+        with no other value gets NaN. One that never changes has a deviation of exactly 0. NaN or
+        infinity spoils only its own entry.
 
         >>> mean, std = jsd.from_arrays({"x": np.uint8([[250, 1], [254, 1]])}).moments()
         >>> mean["x"].tolist(), std["x"].tolist()
@@ -195,7 +197,8 @@ class Dataset:
         """The rows for which `fn(row)` is true, found now in one pass.
 
         It is compiled if JAX can trace it. If not, or if it draws random numbers or keeps count in
-        Python, it is called for each row.
+        Python, it is called for each row. For a rule such as "the first 100 that pass", build a
+        mask and use `select`.
         """
         step = fingerprints.function_step("filter", fn)
         rows = matching_rows(self._pipeline.evaluated("filter"), fn)

@@ -187,6 +187,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
 
     Its carry holds NumPy arrays and typed keys. Dicts, lists, tuples and imported named tuples keep
     their types. Any other class comes back as a plain container of its arrays, by the same names.
+    A dict's key comes back as text unless it is a number.
 
     >>> loader = jsd.DeviceLoader(np.arange(10.0), batch_size=5)
     >>> def step(carry, batch, info, key):

@@ -270,7 +270,10 @@ class Loader(Frozen):
         """Batches for Python loops. Each `for` over the result runs to the end of an epoch.
 
         The result has `len`, `.state` and `close()`, and is a context manager. `next` gives one
-        batch, and runs on into the next epoch.
+        batch, and runs on into the next epoch. Left alone, its threads end after a second.
+
+        An error in a source or host map keeps its type, and comes after the last good batch. On a
+        mesh it may come up to 16 batches early.
 
         Args:
             seed_or_state: A seed, or the state to go on from.

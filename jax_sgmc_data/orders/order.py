@@ -26,9 +26,14 @@ class Order(Frozen):
     """Says which row comes at each position of an epoch. Compares by value.
 
     For an order of your own, define `rows` in a subclass, which may be a frozen dataclass. Its
-    attributes may be numbers, strings, tuples of those, arrays of integers, and other orders.
-    `remainder` is as for `Shuffle`. Every row of a batch gets the same weight, which is unbiased
-    only if each row is equally likely at each position.
+    attributes may be numbers, strings, tuples of those, arrays of booleans or non-negative
+    integers, and other orders. Integer arrays arrive as uint32, and changing their values does not
+    recompile. `remainder` is as for `Shuffle`. Every row of a batch gets the same weight, which is
+    unbiased only if each row is equally likely at each position.
+
+    A loader tries the order on up to 2**24 positions when it is built. It refuses rows that are out
+    of range, of the wrong shape or type, or different in NumPy and JAX. If a row is out of range
+    later, a `HostLoader` raises an error and a `DeviceLoader` gives it the weight NaN.
 
     >>> class Pairs(jsd.Order):  # Shuffles the rows, but keeps 0 with 1, 2 with 3, and so on.
     ...     def rows(self, key, position, row_count):
@@ -50,11 +55,11 @@ class Order(Frozen):
     def rows(self, key: Key, position: Word, row_count: int) -> Word:
         """The row number at each `position`, in the epoch that has this `key`.
 
-        This runs in NumPy and under `jit`, and must treat each position on its own.
+        This runs in NumPy and under `jit`, and must treat each position on its own. For functions
+        such as `where`, take `xp = position.__array_namespace__()`.
 
         Args:
-            key: The only source of randomness: `key.permute(position, size)`,
-                `key.integers(position, size)`, and `key.fold(number)` for more keys.
+            key: The only source of randomness.
             position: A uint32 array of any shape, with values below `row_count`.
             row_count: The number of rows in the dataset.
         """

@@ -58,7 +58,8 @@ class _Aliased(Schedule):
 class Weighted(BuiltIn):
     """Draws rows independently, in proportion to `weights`. An epoch is as many draws as rows.
 
-    `info.weight` undoes the preference: it is one over the row's expected count in a batch.
+    `info.weight` undoes the preference: it is one over the row's expected count in a batch. It
+    uses the rounded probabilities that rows are drawn with, so rounding adds no bias.
 
     Args:
         weights: One number a row, on any scale. A row of weight 0 is never drawn, and so is left

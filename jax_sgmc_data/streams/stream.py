@@ -47,6 +47,9 @@ class Stream(abc.ABC):
     stream, and each `for` over a stream is a new pass. A subclass may define `start(self)`, which
     runs before each pass, or `start(self, worker)`, to make only that `Worker`'s part.
 
+    The passes of a subclass share one object. If it defines `start`, a new pass ends older ones
+    with an error. Otherwise each pass, even a `check`, goes on where the last one stopped.
+
     >>> class Countdown(jsd.streams.Stream):
     ...     left = 5
     ...     def next(self):
@@ -183,7 +186,12 @@ class Stream(abc.ABC):
 
         A factory or `start` that takes a `Worker` runs in each process, and makes that one's part.
         Any other origin is read here, and its items are dealt out at the first `map` or `filter`.
-        `seed` decides `worker.rng`, and the global generators of each process.
+        `seed` decides `worker.rng`, and the global generators of each process: those of `random`,
+        of NumPy, and of PyTorch if the user's module imports that at its top.
+
+        Each pass starts new processes, which need 8 open files each and end with this one. An error
+        keeps its type and traceback, and a killed worker is an error. `take` and `skip` count the
+        items of all workers.
         """
         processes = whole_number("processes", processes, 0)
         definition = self._definition
