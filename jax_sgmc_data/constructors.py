@@ -191,7 +191,8 @@ def from_xarray(data: Any, dim: Hashable, fields: Any = None) -> Dataset:
     xarray decodes packing and fill values, so a missing value is NaN. It needs the extra `xarray`.
 
     Args:
-        data: The variables. A `DataArray` gives rows of one array.
+        data: The variables. A `DataArray` gives rows of one array. The parts in a list are lined
+            up and set end to end, as the files of `from_hdf5` are.
         dim: The dimension that counts the rows. The others keep their order.
         fields: Names of variables or coordinates, as in `from_hdf5`. By default, every data
             variable of numbers along `dim`. Text comes as int32 codes if it is named.

@@ -308,7 +308,7 @@ class Dataset:
         """Converts all fields to one type, or those that a dict or tuple of types names.
 
         A wider type is applied after the transfer. A narrower one is applied before it, and a
-        value that does not fit is an error.
+        value that does not fit is an error. A field `<name>_mask` stays boolean unless it is named.
         """
         wanted = dtype_of_each(self._spec, dtypes)
         names = ", ".join(dtype.name for dtype in jax.tree.leaves(wanted))

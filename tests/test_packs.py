@@ -1,9 +1,11 @@
+import collections
 import pickle
 
 import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import jax_sgmc_data as jsd
@@ -190,3 +192,64 @@ TWO = {"a": jsd.ragged([[0], [0, 2]]), "b": jsd.ragged([[1.0, 2.0], [3.0]])}
 def test_bad_input_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make(jsd.from_arrays(TWO))
+
+
+def ragged(**fields):
+    return jsd.from_arrays({name: jsd.ragged(rows) for name, rows in fields.items()})
+
+
+def test_a_cache_keeps_a_mask_that_a_map_took_from_elsewhere():
+    pair = jsd.zip(ragged(x=[[5, 6, 7], [8, 9]]), ragged(x=[[False, True, True], [False]]))
+    for data in (
+        pair.map(lambda row: {"x": row[0]["x"], "x_mask": row[1]["x"]}),
+        pair.map(lambda row: {"x": row[0]["x"], "x_mask": row[1]["x_mask"]}),
+        ragged(x=[[0, 6, 7], [8, 0]]).map(lambda row: row | {"x_mask": row["x"].astype(bool)}),
+    ):
+        assert_same(everything(data.cache()), everything(data))
+
+
+def test_the_padding_of_a_group_is_not_packed():
+    rows = jsd.from_arrays({"x": np.arange(4.0), "x_mask": np.ones(4, bool)})
+    for data in (rows.group_by([0, 0, 0, 1]), rows.windows(3), rows.segments(3)):
+        with pytest.raises(ValueError, match="not the rows of a group or window"):
+            data.pack(6)
+
+
+def test_one_type_for_all_fields_leaves_masks_as_they_are():
+    data = ragged(x=[[1, 2], [9]]).astype(np.float32)
+    assert data.moments()[0]["x"].tolist() == [5, 2]
+    assert sorted(everything(data.pack(3)).rows["x"][0]) == [1, 2, 9]
+    groups = jsd.from_arrays(np.array([1, 2, 9])).group_by([0, 0, 1]).astype(np.float32)
+    assert groups.moments()[0].rows.tolist() == [5, 2]
+
+
+def test_one_size_is_refused_where_the_fields_to_pack_are_in_doubt():
+    data = ragged(x=[[1, 2], [3]], z=[[4, 5], [6]]).map(lambda row: row | {"x": 2 * row["x"]})
+    with pytest.raises(ValueError, match="Say which fields to pack"):
+        data.cache().pack(3)
+    assert sorted(everything(data.cache().pack({"x": 3, "z": 3})).rows["x"][0]) == [2, 4, 6]
+
+
+def test_rows_that_are_left_out_play_no_part():
+    Row = collections.namedtuple("Row", "x x_mask")
+    data = jsd.from_arrays(Row(np.int32([[1, 2], [3, 4]]), np.array([[0, 1], [1, 0]], bool)))
+    assert everything(data.skip(1).pack(1)).rows.x.tolist() == [[3]]
+    seen = []
+    tokens([2] * 1000).map_host(lambda row: seen.append(row["y"]) or row).take(4).pack(4)
+    assert set(map(int, seen)) == {0, 1, 2, 3}
+    table = pa.table({"x": [[np.nan], [1.0], []], "y": [None, 1, 2]})
+    kept = jsd.from_table(table, {"x": jsd.ragged("x"), "y": "y"}, missing="drop")
+    assert everything(kept)["x"].tolist() == [[1], [1]]
+
+
+def test_an_entry_that_does_not_fit_is_found_when_the_loader_is_built():
+    data = ragged(x=pa.array([[2**40, 1], [2]]))
+    for view in (data, data.pack(2)):
+        with pytest.raises(ValueError, match=str(2**40)):
+            jsd.HostLoader(view, 1)
+    assert draw(jsd.HostLoader(data.skip(1).pack(1), 1), 1)[0].rows["x"].item() == 2
+
+
+def test_graphs_may_have_no_edges():
+    packs = ragged(atoms=[[1.0]], bonds=[[]]).pack(2, offsets={"bonds": "atoms"})
+    assert everything(packs).rows["bonds"].tolist() == [[2, 2]]

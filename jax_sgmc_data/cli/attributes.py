@@ -28,6 +28,7 @@ def copy_attributes(found: Survey, target: h5py.File, places: Mapping[str, str])
     for file, path, values in found.attributes(found):
         layout = (
             "_ARRAY_DIMENSIONS",
+            "MATLAB_class",
             *_OF_ANNDATA * ("encoding-type" in values),
             *_OF_SPARSE * (path in sparse),
         )

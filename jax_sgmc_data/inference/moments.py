@@ -43,7 +43,7 @@ def _moments(table: Table) -> tuple[PyTree, PyTree]:
     for _, rows in sweep(table, table.spec):
         fields = jax.tree.leaves(rows)
         for values, own, each in zip(fields, masks, running, strict=True):
-            marks = [spread_over(fields[mask], values) for mask in own]
+            marks = [spread_over(fields[mask].astype(bool), values) for mask in own]
             each.add(values, functools.reduce(np.logical_and, marks) if marks else None)
     means, deviations = zip(*((each.mean(), each.std()) for each in running), strict=True)
     return jax.tree.unflatten(structure, means), jax.tree.unflatten(structure, deviations)

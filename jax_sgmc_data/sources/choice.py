@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_sgmc_data.base.arguments import known, whole_number
 from jax_sgmc_data.base.fields import DoesNotFitError, PyTree, narrow, native, unsupported
+from jax_sgmc_data.base.foreign import is_of
 
 
 @jax.tree_util.register_dataclass
@@ -82,6 +83,8 @@ def ragged(values: Any, lengths: Any = None, *, pad_to: int | None = None) -> Ra
     {'x': [[1, 2, 3], [4, 4, 4]], 'x_mask': [[True, True, True], [True, False, False]]}
     """
     pad_to = None if pad_to is None else whole_number("pad_to", pad_to)
+    if lengths is None and is_of(values, "pyarrow", "Array", "ChunkedArray"):
+        values = np.asarray(values)
     is_of_rows = isinstance(values, list | tuple) or getattr(values, "dtype", None) == np.object_
     if lengths is None and is_of_rows:
         rows = [known(f"row {number}", row) for number, row in enumerate(values)]

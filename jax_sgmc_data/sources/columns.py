@@ -25,7 +25,7 @@ class Column(abc.ABC):
         legend: What its numbers stand for.
         read_by: The way in which it is read, in a word or two.
         may_refuse: Whether a read can meet numbers that are no values, and so raise.
-        integer: If its floats stand for integers, one of those that float32 cannot hold.
+        holds_integers: Whether its floats stand for integers, such as ids, which may not round.
     """
 
     name: str
@@ -37,7 +37,7 @@ class Column(abc.ABC):
     legend: Legend = PLAIN
     read_by: str = "memory"
     may_refuse: bool = False
-    integer: int | None = None
+    holds_integers: bool = False
 
     @abc.abstractmethod
     def take(self, indices: np.ndarray) -> np.ndarray:
@@ -46,6 +46,13 @@ class Column(abc.ABC):
     def is_cheap_to_scan(self) -> bool:
         """Whether all values can be read while the user waits for a loader."""
         return self.length * row_bytes(self.spec) <= CHEAP_BYTES
+
+    def check_fits(self, dtype: np.dtype) -> None:
+        """Raises now, if that is cheap, what reading it as `dtype` would."""
+        # Asked first, since it fetches a JAX array, which must not happen in a callback.
+        if self.is_cheap_to_scan() and (dtype != self.spec.dtype or self.may_refuse):
+            for indices in slabs(self.length, row_bytes(self.spec), self.chunk_rows):
+                self.narrowed(self.take(indices), dtype)
 
     def close(self) -> None:
         """Closes files. They reopen on the next read."""
@@ -73,8 +80,9 @@ class Column(abc.ABC):
 
     def narrowed(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """Some of its `values` in another type, unless that would change them."""
-        if self.integer is not None:
-            exactly(self.name, np.array([self.integer]), dtype)
+        if self.holds_integers and dtype != values.dtype:
+            is_integer = (values == np.round(values)) & (np.abs(values) < 2**63)
+            exactly(self.name, values[is_integer].astype(np.int64), dtype)
         return narrow(self.name, values, dtype)
 
 
@@ -126,6 +134,7 @@ class Changed(Column):
             "legend",
             "read_by",
             "may_refuse",
+            "holds_integers",
         ):
             setattr(self, name, getattr(inner, name))
         self.spec = jax.ShapeDtypeStruct(inner.spec.shape, dtype or inner.spec.dtype)
@@ -183,10 +192,12 @@ class MatrixColumn(Column):
         return list(dict.fromkeys(each for part in self._parts for each in part.storages()))
 
     def take_from(self, found: Mapping[Storage, Any], indices: np.ndarray) -> np.ndarray:
-        dtype = self.spec.dtype
-        return np.column_stack(
-            [exactly(part.name, part.take_from(found, indices), dtype) for part in self._parts]
-        )
+        return np.column_stack([self._of(x, x.take_from(found, indices)) for x in self._parts])
+
+    def _of(self, part: Column, values: np.ndarray) -> np.ndarray:
+        if part.holds_integers:
+            return part.narrowed(values, self.spec.dtype)
+        return exactly(part.name, values, self.spec.dtype)
 
     def witness(self) -> Any:
         return joint_witness(self._parts)
@@ -276,12 +287,7 @@ class Columns(Table):
 
     def check_fits(self, spec: PyTree) -> None:
         for column, field in zip(self._columns, jax.tree.leaves(spec), strict=True):
-            # Asked first, since it fetches a JAX array, which must not happen in a callback.
-            if column.is_cheap_to_scan() and (
-                field.dtype != column.spec.dtype or column.may_refuse
-            ):
-                for indices in slabs(self._length, row_bytes(column.spec), column.chunk_rows):
-                    column.narrowed(column.take(indices), field.dtype)
+            column.check_fits(field.dtype)
 
     def fingerprint(self) -> str:
         return self._fingerprint or super().fingerprint()

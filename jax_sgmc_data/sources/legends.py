@@ -20,18 +20,19 @@ class Legend:
 
     Attributes:
         labels: If its values are codes, what each stands for.
-        headings: The name of each place on a row's first axis, such as a gene's.
+        headings: Some axes of a row, each with the names of its places, such as those of genes.
         is_sparse: Whether it is worth storing by its nonzeros.
         made_from: If a map computed it, the labels of each field of codes that went into it.
-        ragged: On a padded field and on its mask, a number that ties the two together.
+        ragged: On a padded field and on its mask, numbers that tie the two together, and then 0
+            on the field and 1 on the mask.
     """
 
     labels: tuple[Any, ...] | None = None
-    headings: tuple[Any, ...] | None = None
+    headings: tuple[tuple[int, tuple[Any, ...]], ...] = ()
     units: str = ""
     is_sparse: bool = False
     made_from: tuple[tuple[Any, ...], ...] = ()
-    ragged: int | None = None
+    ragged: tuple[int, ...] | None = None
 
 
 PLAIN = Legend()
@@ -57,6 +58,11 @@ def as_tree(legends: Legends, spec: PyTree) -> PyTree:
 def by_path(tree: PyTree) -> dict[str, Legend]:
     """The reverse of `as_tree`."""
     return {field_path(path): x for path, x in jax.tree.leaves_with_path(tree) if x != PLAIN}
+
+
+def of_branch(legend: Legend, number: int) -> Legend:
+    """For one of several tables side by side, whose masks must not pass for each other's."""
+    return dataclasses.replace(legend, ragged=legend.ragged and (number, *legend.ragged))
 
 
 def followed(origins: PyTree, legends: PyTree) -> PyTree:
@@ -92,10 +98,9 @@ def same_units(first: str, second: str) -> bool:
 
     def words(units: str) -> list[str]:
         units = re.sub(r"[ T]00:00(:00(\.0*)?)?( ?(Z|UTC))?$", "", units.strip())
-        found = [
-            word.lower().removesuffix("s") if len(word) > 3 else word for word in units.split()
-        ]
-        return [_UNIT_SYMBOLS.get(word, word) for word in found]
+        # The case of a symbol matters: mW is not MW.
+        units = re.sub(r"[A-Za-z]{4,}", lambda word: word[0].lower().removesuffix("s"), units)
+        return [_UNIT_SYMBOLS.get(word, word) for word in units.split()]
 
     return not (first and second) or words(first) == words(second)
 
@@ -119,13 +124,14 @@ def _joint(known: Legend, own: Legend, where: str, number: int) -> Legend:
         behind = (x.made_from or filter(None, [x.labels]) for x in (known, own))
         for one, other in zip(*behind, strict=False):
             merged(one, other, "has or is mapped from")
-    first, second = known.headings, own.headings
-    if first and second and first != second and set(first) == set(second):
-        raise ValueError(
-            f"{where} has the columns {list(second)!r:.200} in part {number}, but "
-            f"{list(first)!r:.200} in an earlier one. Pass all the files to one constructor, which "
-            "lines them up."
-        )
+    headings = dict(known.headings)
+    for axis, second in own.headings:
+        if _have_moved(first := headings.setdefault(axis, second), second):
+            raise ValueError(
+                f"{where} has the columns {list(second)!r:.200} in part {number}, but "
+                f"{list(first)!r:.200} in an earlier one. Pass all the files to one constructor, "
+                "which lines up the same columns, or pick the shared ones in a map."
+            )
     if not same_units(known.units, own.units):
         raise ValueError(
             f"{where} has units={own.units!r} in part {number}, but {known.units!r} in an earlier "
@@ -137,7 +143,17 @@ def _joint(known: Legend, own: Legend, where: str, number: int) -> Legend:
     is_sparse = known.is_sparse and own.is_sparse
     made_from = known.made_from or own.made_from
     ragged = known.ragged if known.ragged == own.ragged else None
-    return Legend(labels, first or second, known.units or own.units, is_sparse, made_from, ragged)
+    units = known.units or own.units
+    return Legend(labels, tuple(headings.items()), units, is_sparse, made_from, ragged)
+
+
+def _have_moved(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+    """Whether a name has changed its place. Numbers may, as on overlapping tiles of a map."""
+    if first == second:
+        return False
+    texts = {name for name in first if isinstance(name, str)}
+    moved = (b in texts and a != b for a, b in zip(first, second, strict=False))
+    return set(first) == set(second) or any(moved)
 
 
 def _merged(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...] | None:

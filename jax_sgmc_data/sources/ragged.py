@@ -38,8 +38,9 @@ class RaggedColumn(Member):
         self.values, self.counts = values, counts
         self.storage = Runs(starts, np.maximum(counts, 1), (values,))
         self.spec = jax.ShapeDtypeStruct((width, *values.spec.shape), values.spec.dtype)
-        self.legend = dataclasses.replace(values.legend, headings=None, is_sparse=False)
+        self.legend = dataclasses.replace(values.legend, headings=(), is_sparse=False)
         self.read_by, self.may_refuse = values.read_by, values.may_refuse
+        self.holds_integers = values.holds_integers
         self.chunk_rows = self.storage.chunk_rows
         self.mask = _Mask(f"the mask of {name}", counts, width)
 
@@ -51,6 +52,9 @@ class RaggedColumn(Member):
 
     def is_cheap_to_scan(self) -> bool:
         return False  # Padded, it could be any number of times as large as it is stored.
+
+    def check_fits(self, dtype: np.dtype) -> None:
+        self.values.check_fits(dtype)
 
     def files(self) -> list[File]:
         return self.values.files()
@@ -110,8 +114,8 @@ def with_ragged_masks(tree: PyTree) -> PyTree:
 
 def mark_as_ragged(column: Column, mask: Column, number: int) -> None:
     """Ties a padded column to its mask, by a `number` that no other pair of the table has."""
-    column.legend = dataclasses.replace(column.legend, ragged=number)
-    mask.legend = Legend(ragged=number)
+    column.legend = dataclasses.replace(column.legend, ragged=(number, 0))
+    mask.legend = Legend(ragged=(number, 1))
 
 
 def starts_of(counts: np.ndarray) -> np.ndarray:

@@ -46,7 +46,7 @@ from jax_sgmc_data.sources.netcdf3 import check_whole
 from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Table
 from jax_sgmc_data.sources.zarr.stores import Stored, is_zarr_array, locate
-from jax_sgmc_data.workers.pool import ProcessMap
+from jax_sgmc_data.workers.pool import ProcessMap, pickled
 
 # A read through xarray costs about a millisecond, however few rows it has.
 _LEAST_CHUNK_BYTES = 2**18
@@ -69,25 +69,56 @@ def xarray_column(name: str, array: Any) -> Column:
             f"{name} holds {kind}, but a field needs numbers for each row. Leave it out. Text "
             "comes as codes if you name it in from_xarray's fields."
         )
-    return _columns({name: variable}, variable.dims[0])[name]
+    return _columns({name: variable}, _Netcdf(variable.dims[0]))[name]
 
 
 def xarray_table(data: Any, dim: Hashable, fields: Any) -> Table:
     """The body of `from_xarray`."""
-    catalog = XarrayCatalog(data, dim)
-    return table_of([catalog], catalog.own_name if fields is None else fields)
+    catalogs = catalogs_of(data if isinstance(data, list) and data else [data], dim)
+    return table_of(catalogs, catalogs[0].own_name if fields is None else fields)
+
+
+def catalogs_of(parts: Sequence[Any], dim: Hashable) -> list["XarrayCatalog"]:
+    """A catalogue of each part. However many they are, they share one worker process."""
+    netcdf = _Netcdf(dim)
+    return [XarrayCatalog(x, netcdf, i if parts[1:] else None) for i, x in enumerate(parts)]
+
+
+class _Netcdf:
+    """The variables that the package netCDF4 reads, and the process that reads them along `dim`."""
+
+    def __init__(self, dim: Hashable) -> None:
+        self.dim = dim
+        self._variables: dict[str, Any] = {}
+        read = functools.partial(_read_named, self._variables, dim)
+        self._worker = ProcessMap("the reading of netCDF", read, count=1)
+
+    def worker_for(self, name: str, variable: Any) -> ProcessMap:
+        try:
+            pickled(name, variable)
+        except TypeError as error:
+            raise TypeError(
+                "netCDF4 is not safe on threads, so a worker process reads it, but this data "
+                f"cannot be pickled ({error.__cause__}). Open the file by its path, compute with "
+                "functions from the top level of a module, or use .load()."
+            ) from error
+        self._variables[name] = variable
+        return self._worker
 
 
 class XarrayCatalog(Catalog):
-    """The variables and coordinates of a `Dataset` or `DataArray`, with rows along `dim`.
+    """The variables and coordinates of a `Dataset` or `DataArray`, perhaps one `part` of several.
 
     Attributes:
         own_name: That of a `DataArray`.
     """
 
-    name, noun = "the data", "variable"
+    noun = "variable"
 
-    def __init__(self, data: Any, dim: Hashable) -> None:
+    def __init__(self, data: Any, netcdf: _Netcdf, part: int | None) -> None:
+        dim, self._netcdf = netcdf.dim, netcdf
+        self.name = "the data" if part is None else f"part {part}"
+        self._whose = "" if part is None else f" of {self.name}"
         xarray = import_extra("xarray", "xarray", "from_xarray")
         if not isinstance(data, xarray.Dataset | xarray.DataArray):
             raise TypeError(
@@ -100,7 +131,7 @@ class XarrayCatalog(Catalog):
                 f"{did_you_mean(str(dim), list(map(str, data.dims)))} "
                 f"The dimensions are {dict(data.sizes)}."
             )
-        self._dim, self.own_name = dim, None
+        self._dim, self._coordinates, self.own_name = dim, data.coords.variables, None
         if isinstance(data, xarray.DataArray):
             self.own_name = "the array" if data.name is None else str(data.name)
             variables = {self.own_name: data.variable}
@@ -117,7 +148,7 @@ class XarrayCatalog(Catalog):
         return self._entries
 
     def columns(self, entries: Sequence[Entry]) -> list[Column]:
-        columns = _columns({entry.label: entry.place for entry in entries}, self._dim)
+        columns = _columns({entry.label: entry.place for entry in entries}, self._netcdf)
         return [columns[entry.label] for entry in entries]
 
     def meaning(self, entry: Entry) -> Meaning:
@@ -127,14 +158,22 @@ class XarrayCatalog(Catalog):
             return Meaning(Codes(dict(enumerate(labels)), variable.dtype.ordered))
         if entry.is_text or not isinstance(variable.dtype, np.dtype):
             return Meaning()
-        return Meaning(units=meaning.units(variable.attrs), missing=_unmasked(variable))
+        names = {
+            axis: meaning.coordinates(self._coordinates[dim].values)
+            for axis, dim in enumerate(x for x in variable.dims if x != self._dim)
+            if dim in self._coordinates
+        }
+        stored = np.dtype(variable.encoding.get("dtype", variable.dtype))
+        codes = meaning.enum(variable.attrs, stored) if variable.dtype.kind in "iu" else None
+        return Meaning(codes, names, meaning.units(variable.attrs), missing=_unmasked(variable))
 
     def _entry(self, name: str, variable: Any, aside: str) -> Entry:
-        label, dtype = f"variable {name!r}", variable.dtype
+        label, dtype = f"variable {name!r}{self._whose}", variable.dtype
         storage = Storage(
             variable.shape, variable.encoding.get("chunksizes") or variable.encoding.get("chunks")
         )
-        more = {"aside": aside, "place": variable, "storage": storage, "dimensions": (self._dim,)}
+        dimensions = (self._dim, *(x for x in variable.dims if x != self._dim))
+        more = {"aside": aside, "place": variable, "storage": storage, "dimensions": dimensions}
         if self._dim not in variable.dims:
             text = (
                 f"has the dimensions {variable.dims}. Repeat it along {self._dim!r} with "
@@ -163,8 +202,9 @@ def _is_coded(variable: Any) -> bool:
     return variable.dtype.kind in "SUTO"
 
 
-def _columns(variables: dict[str, Any], dim: Hashable) -> dict[str, Column]:
+def _columns(variables: dict[str, Any], netcdf: _Netcdf) -> dict[str, Column]:
     """A column for each variable, by the name that errors use."""
+    dim = netcdf.dim
     columns: dict[str, Column] = {}
     lazy = {}
     checked: set[str] = set()
@@ -180,15 +220,16 @@ def _columns(variables: dict[str, Any], dim: Hashable) -> dict[str, Column]:
             lazy[name] = variable, origin
         else:
             columns[name] = ArrayColumn(name, variable.transpose(dim, ...).values)
-    in_netcdf = {name: variable for name, (variable, origin) in lazy.items() if origin.uses_netcdf4}
-    worker = None
-    if in_netcdf:
-        worker = _worker(functools.partial(_read_named, in_netcdf, dim))
     row_size = sum(each.nbytes // max(1, each.sizes[dim]) for each, _ in lazy.values())
     least_rows = max(1, _LEAST_CHUNK_BYTES // max(1, row_size))
     for name, (variable, origin) in lazy.items():
-        own_worker = worker if origin.uses_netcdf4 else None
-        columns[name] = ChunkedColumn(_Lazy(name, variable, dim, least_rows, origin, own_worker))
+        worker = netcdf.worker_for(name, variable) if origin.uses_netcdf4 else None
+        columns[name] = ChunkedColumn(_Lazy(name, variable, dim, least_rows, origin, worker))
+    for name, variable in variables.items():
+        # xarray makes floats of integers that have a fill value.
+        stored, is_packed = variable.encoding.get("dtype"), variable.encoding.keys() & _PACKING[:2]
+        if variable.dtype.kind == "f" and np.dtype(stored).kind in "iu" and not is_packed:
+            columns[name].holds_integers = True
     return columns
 
 
@@ -221,17 +262,6 @@ def _unmasked(variable: Any) -> Missing:
         fills = tuple(x for x in fills if x != 0)
     has_fill = fill is not None and is_netcdf and not is_value
     return Missing(fills, unpacked(fill) if has_fill else None, min(ends), max(ends))
-
-
-def _worker(read: Any) -> ProcessMap:
-    try:
-        return ProcessMap("the reading of netCDF", read, count=1)
-    except TypeError as error:
-        raise TypeError(
-            "netCDF4 is not safe on threads, so a worker process reads it, but this data cannot be "
-            f"pickled ({error.__cause__}). Open the file by its path, compute with functions from "
-            "the top level of a module, or read it into memory with .load()."
-        ) from error
 
 
 def _codes(name: str, variable: Any) -> Column:

@@ -9,15 +9,23 @@ import numpy as np
 
 from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.arguments import whole_number
-from jax_sgmc_data.base.fields import PyTree, field_path, narrow_all, row_bytes, stacked_spec
+from jax_sgmc_data.base.fields import (
+    PyTree,
+    field_path,
+    narrow_all,
+    row_bytes,
+    spec_of,
+    stacked_spec,
+)
 from jax_sgmc_data.base.masks import masks_of
 from jax_sgmc_data.base.padding import slots_and_positions
 from jax_sgmc_data.sources.choice import did_you_mean
 from jax_sgmc_data.sources.legends import as_tree, by_path
 from jax_sgmc_data.sources.reading import Reading
-from jax_sgmc_data.sources.source import Derived, Table
+from jax_sgmc_data.sources.source import Derived, Table, slabs
 from jax_sgmc_data.transforms.bin_packing import Packing, split_rows, whole_rows
 from jax_sgmc_data.transforms.pipeline import Pipeline
+from jax_sgmc_data.transforms.segments import Segment
 from jax_sgmc_data.transforms.stages import NO_MAPS, without_stage
 from jax_sgmc_data.transforms.unpadding import other_fields, ragged_fields, unpadded
 
@@ -57,6 +65,14 @@ def packed(
         )
     if not len(table):
         raise ValueError("the data has 0 rows, so there is nothing to pack.")
+    nodes = jax.tree.leaves(table.spec, lambda node: isinstance(node, Segment))
+    if table.spans() or any(isinstance(node, Segment) for node in nodes):
+        raise ValueError(
+            f"pack cannot follow {pipeline.recipe}: it packs ragged fields, and not the rows of a "
+            "group or window. Make each group one row with jsd.ragged(values, lengths)."
+        )
+    if not isinstance(offsets, Mapping | None):
+        raise TypeError(f"offsets must be a dict, as in {{'bonds': 'atoms'}}, but is {offsets!r}.")
     slots = None if slots is None else whole_number("slots", slots)
     view = Packed(table, sizes, slots, dict(offsets or {}), bool(split), seed)
     return pipeline.then(f"pack({sizes})", view, NO_MAPS)
@@ -139,6 +155,17 @@ class Packed(Derived):
                 values[number] = x.reshape(*rows.shape, *x.shape[1:])
         fields = jax.tree.map(values.__getitem__, self._numbers)
         return narrow_all(Pack(fields, slot, position, rows, mask), spec)
+
+    def check_fits(self, spec: PyTree) -> None:
+        wanted = dict(zip(jax.tree.leaves(self._numbers), jax.tree.leaves(spec.rows), strict=True))
+        try:
+            for field, entries in zip(self._fields, self.parts, strict=False):
+                entries.check_fits(spec_of(wanted[field.number], 1))
+            if self._others:
+                self.parts[-1].check_fits(tuple(spec_of(wanted[n], 1) for n in self._others))
+        except ValueError:  # Those entries may be of rows that a view has left out.
+            for indices in slabs(len(self), self.widest_row(), None):
+                self.read_as(indices, spec, Reading())
 
     def only(self, fields: Collection[int]) -> Table:
         return self
@@ -228,7 +255,12 @@ def _chosen(table: Table, names: list[str], sizes: Any) -> tuple[dict[int, int],
             "pad it and give it a field '<name>_mask'. With join, name it in a dict as pad_to."
         )
     if not isinstance(sizes, Mapping):
-        return ragged or padded, dict.fromkeys(ragged or padded, whole_number("sizes", sizes))
+        if ragged != padded and (ragged or table.has_fills):
+            raise ValueError(
+                f"each of {[names[n] for n in padded]} has a mask, which may mark padding or "
+                "missing values. Say which fields to pack, with a dict of their sizes."
+            )
+        return padded, dict.fromkeys(padded, whole_number("sizes", sizes))
     known = {names[number]: number for number in padded}
     for name in sizes.keys() - known.keys():
         raise ValueError(
@@ -248,7 +280,8 @@ def _checked_offsets(
     for name in {*offsets, *offsets.values()} - known.keys():
         raise ValueError(f"offsets names {name!r}, but the ragged fields are {list(known)}.")
     for name in offsets:
-        if (dtype := jax.tree.leaves(spec)[known[name].number].dtype).kind not in "iu":
+        dtype = jax.tree.leaves(spec)[known[name].number].dtype
+        if dtype.kind not in "iu" and known[name].counts.any():  # An empty list has no real type.
             raise ValueError(f"offsets names {name!r}, which holds {dtype}, and not integers.")
     if offsets and split:
         raise ValueError("a split row could point into another pack. Leave out split or offsets.")
@@ -275,11 +308,11 @@ def _packing(fields: Sequence[_Field], slots: int | None, split: bool, seed: Any
 
 
 def _numbers_without(spec: PyTree, left_out: set[int]) -> PyTree:
-    """The number of each field in its place, but for some that are entries of dicts."""
+    """The number of each field in its place, but for some. Outside a dict, those leave a None."""
 
     def pruned(node: Any) -> Any:
         if not isinstance(node, dict):
-            return node
+            return None if node in left_out else node
         kept = {k: x for k, x in node.items() if not (isinstance(x, int) and x in left_out)}
         return {k: visit(x) for k, x in kept.items()}
 

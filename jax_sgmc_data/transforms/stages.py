@@ -16,6 +16,7 @@ import numpy as np
 from jax_sgmc_data.base.fields import PyTree, describe, map_fields, narrow, native, unsupported
 from jax_sgmc_data.base.frozen import Frozen
 from jax_sgmc_data.base.hidden_state import has_hidden_state
+from jax_sgmc_data.base.masks import masks_of
 from jax_sgmc_data.base.operations import Computation, inputs_in_use, operations_of, origins_of
 from jax_sgmc_data.base.references import outline_of_code
 from jax_sgmc_data.base.traces import trace
@@ -306,7 +307,10 @@ def dtype_of_each(spec: PyTree, dtypes: Any) -> PyTree:
         )
     if kind := unsupported(np.dtype(dtypes)):
         raise ValueError(f"astype cannot make {kind}, which JAX does not hold.")
-    return jax.tree.map(lambda _: native(np.dtype(dtypes)), spec)
+    fields, structure = jax.tree.flatten(spec)
+    masks = masks_of(spec).values()  # In another type, they would no longer count as masks.
+    types = [np.dtype(bool if n in masks else dtypes) for n in range(len(fields))]
+    return jax.tree.unflatten(structure, map(native, types))
 
 
 def cast_to(table: Table, stage: Stage, dtypes: PyTree) -> tuple[Table, Stage]:

@@ -36,9 +36,11 @@ class Unpadded(NamedTuple):
 
 def ragged_fields(spec: PyTree, legends: Legends) -> dict[int, int]:
     """For the number of each field that is stored ragged, that of its mask."""
-    marks = [legend.ragged for legend in jax.tree.leaves(as_tree(legends, spec))]
+    marks = [legend.ragged or () for legend in jax.tree.leaves(as_tree(legends, spec))]
     pairs = masks_of(spec).items()
-    return {n: mask for n, mask in pairs if marks[n] is not None and marks[n] == marks[mask]}
+    return {
+        n: mask for n, mask in pairs if marks[n][-1:] == (0,) and marks[mask] == (*marks[n][:-1], 1)
+    }
 
 
 def other_fields(table: Table, ragged: Mapping[int, int]) -> tuple[list[int], Table | None]:
@@ -50,7 +52,8 @@ def other_fields(table: Table, ragged: Mapping[int, int]) -> tuple[list[int], Ta
 
 def unpadded(table: Table, number: int, mask: int) -> Unpadded:
     """The field with this `number`, whose `mask` is true for the first entries of each row."""
-    if isinstance(table, Selection):
+    # Rows that a view leaves out should cost no host map, and may have any mask.
+    if isinstance(table, Selection) and _is_marked(table, number):
         starts, counts, entries = unpadded(table.base, number, mask)
         rows = rows_at(table.rows, np.arange(len(table)))
         return Unpadded(starts[rows], counts[rows], entries)
@@ -77,6 +80,10 @@ def end_to_end(parts: Sequence[Unpadded]) -> Unpadded:
         np.concatenate([part.counts for part in parts]),
         Concatenated([part.entries for part in parts]) if len(parts) > 1 else parts[0].entries,
     )
+
+
+def _is_marked(table: Table, number: int) -> bool:
+    return number in ragged_fields(table.spec, table.legends)
 
 
 def _some_fields(table: Table, numbers: Sequence[int]) -> Table:

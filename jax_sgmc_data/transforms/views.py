@@ -14,7 +14,7 @@ from jax_sgmc_data.orders.keys import seed_key
 from jax_sgmc_data.orders.permutation import permute
 from jax_sgmc_data.orders.schedule import ROW_LIMIT
 from jax_sgmc_data.orders.words import unpack
-from jax_sgmc_data.sources.legends import as_tree, by_path
+from jax_sgmc_data.sources.legends import as_tree, by_path, of_branch
 from jax_sgmc_data.sources.reading import Reading
 from jax_sgmc_data.sources.source import Derived, Table, slabs
 
@@ -141,7 +141,10 @@ class Zipped(Derived):
         self.spec = tuple(part.spec for part in parts)
         decoded = [part for part in parts if part.decoded_bytes]
         self.is_scattered |= len(decoded) > 1 and not all(part.is_in_order for part in decoded)
-        self.legends = by_path(tuple(as_tree(part.legends, part.spec) for part in parts))
+        own = [
+            {k: of_branch(x, n) for k, x in part.legends.items()} for n, part in enumerate(parts)
+        ]
+        self.legends = by_path(tuple(map(as_tree, own, self.spec)))
 
     def read_as(self, indices: np.ndarray, spec: PyTree, reading: Reading) -> PyTree:
         branches = []

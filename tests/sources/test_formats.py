@@ -274,3 +274,115 @@ def test_the_work_for_named_columns_is_linear(form):
         return pstats.Stats(profile).total_calls
 
     assert calls(2000) < 10 * calls(250)
+
+
+@over(WITH_FIELDS)
+@pytest.mark.parametrize("cells", [["10", "2.5", "?", "7"], ["NA", "NA", "NA", "3"]])
+def test_numbers_that_were_saved_as_text_do_not_become_codes(form, cells):
+    with pytest.raises(ValueError, match="holds text, but it looks like numbers"):
+        form.open(form.save(x=cells), ["x"])
+
+
+@over(OF_MANY_FILES)
+def test_stored_text_of_nothing_but_digits_is_ids(form):
+    assert labels(form.open(form.save(x=["007", "12"]), ["x"]), "x") == ["007", "12"]
+
+
+@over([*OF_MANY_FILES, "xarray"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_ids_that_are_joined_to_floats_do_not_round(form, step):
+    files = [form.save(x=np.int32([20_000_001, 2])), form.save(x=np.float32([0.5, 3]))][::step]
+    data = form.open(files, ["x"])
+    assert sorted(column(data, "x")) == [0.5, 2, 3, 20_000_001]
+    with pytest.raises(ValueError, match="20000001, which float32 cannot hold"):
+        jsd.DeviceLoader(data, 2)
+
+
+def test_ids_with_a_fill_value_do_not_round_in_xarray():
+    stored = xarray.Dataset({"id": ("row", np.int32([20_000_001, -1]), {"_FillValue": -1})})
+    for fields in (["id"], {"x": jsd.matrix("id")}):
+        with pytest.raises(ValueError, match="20000001, which float32 cannot hold"):
+            jsd.DeviceLoader(jsd.from_xarray(xarray.decode_cf(stored), "row", fields), 2)
+
+
+@over([*WITH_RAW, "xarray"])
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ({"units": "mW/m2"}, {"units": "MW/m2"}, "units="),
+        ({"units": "days since 2000-01-01"}, {"calendar": "360_day"}, "360_day"),
+        (
+            {"flag_values": [0, 1], "flag_meanings": "land sea"},
+            {"flag_meanings": "sea land"},
+            "code",
+        ),
+    ],
+)
+def test_numbers_that_mean_other_things_are_not_joined(form, first, second, message):
+    files = [form.save(notes, x=[0, 1]) for notes in (first, first, first | second)]
+    assert column(form.open(files[:2], ["x"]), "x").tolist() == [0, 1, 0, 1]
+    with pytest.raises(ValueError, match=message):
+        form.open(files, ["x"])
+
+
+@over(WITH_RAW)
+@pytest.mark.parametrize(
+    ("notes", "message"),
+    [({"scale_factor": "0.1"}, "scale_factor=0.1"), ({"_FillValue": "-9999.000000"}, "fill value")],
+)
+def test_attributes_count_if_they_are_text(form, notes, message):
+    with pytest.raises(ValueError, match=message):
+        column(form.open(form.save(notes, x=[700, -9999]), ["x"]), "x")
+
+
+@over(WITH_RAW)
+def test_each_channel_may_have_its_own_conversion(form):
+    file = form.save({"conversion": 1.0}, data=[[7, 8]], channel_conversion=[0.5, 2.0])
+    with pytest.raises(ValueError, match=r"channel_conversion=\[0.5, 2.0\]"):
+        form.open(file, ["data"])
+
+
+def on_grid(path, across):
+    """One row, whose values are the places of its coordinates `across` in sorted order."""
+    values = np.argsort(np.argsort(across))[None, None]
+    data = xarray.Dataset({"x": (("row", "down", "across"), values)}, {"across": across})
+    data.to_netcdf(path)
+    return path
+
+
+def through_xarray(paths, fields):
+    return jsd.from_xarray([xarray.load_dataset(path) for path in paths], "row", fields)
+
+
+@pytest.mark.parametrize("read", [jsd.from_hdf5, through_xarray])
+def test_coordinates_are_lined_up_in_one_call_and_compared_between_calls(read, tmp_path):
+    axes = [[10.1, 20.1], np.float32([20.1, 10.1]), [20.1, 30.1], ["nir", "red"], ["red", "swir"]]
+    first, turned, tile, *bands = (on_grid(tmp_path / f"{i}.nc", x) for i, x in enumerate(axes))
+    assert column(read([first, turned, tile], ["x"]), "x").tolist() == [[[0, 1]]] * 3
+    assert len(jsd.concatenate([read([path], ["x"]) for path in (first, tile)])) == 2
+    with pytest.raises(ValueError, match="has other columns"):
+        read(bands, ["x"])
+    for paths in ((first, turned), bands):
+        with pytest.raises(ValueError, match="has the columns"):
+            jsd.concatenate([read([path], ["x"]) for path in paths])
+
+
+def test_the_genes_of_loom_files_are_lined_up(tmp_path):
+    for name, step in (("a", 1), ("b", -1)):
+        arrays = {
+            "matrix": [[1], [2]][::step],
+            "row_attrs/Gene": ["A", "B"][::step],
+            "col_attrs/n": [1],
+        }
+        hdf5(tmp_path / f"{name}.loom", {k: np.array(x) for k, x in arrays.items()}, {})
+    data = jsd.from_hdf5(tmp_path / "*.loom", ["matrix"], axis=1)
+    assert column(data, "matrix").tolist() == [[1, 2], [1, 2]]
+
+
+@pytest.mark.parametrize("values", [pd.Categorical(["a", None]), pd.to_datetime(["2020", None])])
+def test_what_pandas_stores_for_a_missing_value_is_no_value(tmp_path, values):
+    pd.DataFrame({"x": values}).to_hdf(
+        tmp_path / "a.h5", key="t", format="table", data_columns=True
+    )
+    with pytest.raises(ValueError, match="no value in row 1"):
+        column(jsd.from_hdf5(tmp_path / "a.h5", ["t/table/x"]), "t/table/x")

@@ -29,8 +29,8 @@ class _Tree(Format, abc.ABC):
     anndata_reader: str
 
     @abc.abstractmethod
-    def decoding(self, found: Survey, catalog: Any) -> dict[str, Any] | None:
-        """The options with which xarray opens the files, if it can."""
+    def decoding(self, found: Survey) -> list[dict[str, Any]] | None:
+        """The options with which xarray opens each file, if it can."""
 
     def names_in(self, found: Survey, catalog: TreeCatalog) -> Iterable[str]:
         return (entry.name for entry in catalog.under(catalog.top))
@@ -68,10 +68,9 @@ class _Tree(Format, abc.ABC):
         filled = [
             x for x in used if found.meanings[x].missing.fills and used[x].spec.dtype.kind == "f"
         ]
-        options = self.decoding(found, catalog)
         is_of_xarray = all(x.dimension and "/" not in x.name for x in used.values())
         is_nwb = any("conversion" in found.meanings[name].packing for name in packed)
-        if (packed or filled) and is_of_xarray and not is_nwb and options is not None:
+        if (packed or filled) and is_of_xarray and not is_nwb and (options := self.decoding(found)):
             return functools.partial(Decoded(options, found).survey, request)
         if packed:
             found.obstacle = (
@@ -114,8 +113,11 @@ class Hdf5(_Tree):
         found.group = found.request.group
         return catalogs(origins_of(found.files), found.group, found.request.axis or 0)
 
-    def decoding(self, found: Survey, catalog: Any) -> dict[str, Any]:
-        return {}
+    def decoding(
+        self,
+        found: Survey,
+    ) -> list[dict[str, Any]]:
+        return [{}] * len(found.files)
 
 
 class Zarr(_Tree):
@@ -123,19 +125,22 @@ class Zarr(_Tree):
     constructor, anndata_reader = "from_zarr", "read_zarr"
     flags = ("fields", "group", "axis", "raw")
 
-    def catalogs(self, found: Survey) -> Iterator[TreeCatalog]:
+    def catalogs(self, found: Survey) -> Iterator[ZarrCatalog]:
         request = found.request
         return (ZarrCatalog(x, request.group, request.axis or 0) for x in locate_all(found.files))
 
-    def decoding(self, found: Survey, catalog: ZarrCatalog) -> dict[str, Any] | None:
-        options: dict[str, Any] = {"engine": "zarr", "consolidated": False}
-        # In version 2, xarray would take the zeros of an array with Zarr's default fill for gaps.
-        plain = [name for name, x in found.meanings.items() if not (x.packing or x.missing.fills)]
-        if plain and catalog.node(catalog.base).metadata.zarr_format == 2:
-            options["mask_and_scale"] = dict.fromkeys(plain, False)
-        return (
-            None if catalog.location.archive else options
-        )  # xarray opens no zip file by its path.
+    def decoding(self, found: Survey) -> list[dict[str, Any]] | None:
+        every: list[dict[str, Any]] = []
+        for catalog in self.catalogs(found):
+            if catalog.location.archive:  # xarray opens no zip file by its path.
+                return None
+            every.append({"engine": "zarr", "consolidated": False})
+            own = {k: catalog.meaning(x) for k, x in catalog.entries().items() if not x.problem}
+            plain = [name for name, x in own.items() if not (x.packing or x.missing.fills)]
+            # In version 2, xarray would take Zarr's default fill for a gap, and so every zero.
+            if plain and catalog.node(catalog.base).metadata.zarr_format == 2:
+                every[-1]["mask_and_scale"] = dict.fromkeys(plain, False)
+        return every
 
 
 def _doubt_of_axis(catalog: TreeCatalog, used: dict[str, Entry], request: Request) -> str | None:

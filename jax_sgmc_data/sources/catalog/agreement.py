@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_sgmc_data.sources.catalog.codes import Labels, merged_labels
+from jax_sgmc_data.sources.catalog.codes import Labels, check_is_no_amount, merged_labels
 from jax_sgmc_data.sources.catalog.entries import Codes, Entry, Meaning, Missing, Names
 from jax_sgmc_data.sources.choice import exactly
 from jax_sgmc_data.sources.columns import Changed, Column
@@ -30,6 +30,7 @@ class Agreement:
         self._first: dict[Any, tuple[str, Any]] = {}
         self._columns: list[Column] = []
         self._codes: list[Codes | None] = []
+        self._is_categorical = False
 
     def add(self, column: Column, entry: Entry, meaning: Meaning) -> None:
         """Takes one more, whose axes it puts in the order of the first column's."""
@@ -44,6 +45,7 @@ class Agreement:
             elif _only_one_is_named(known, names):
                 self._first[axis] = entry.label, names
         labels = column.legend.labels
+        self._is_categorical |= meaning.codes is not None
         self._codes.append(
             meaning.codes or (None if labels is None else Codes(dict(enumerate(labels))))
         )
@@ -59,8 +61,8 @@ class Agreement:
                 f"{odd.name} holds {odd.spec.dtype}, but {columns[0].name} holds "
                 f"{columns[0].spec.dtype}, and no type holds both. Save them in one type."
             )
-        names = self._first.get(0, ("", None))[1]
-        headings = names.values if names and names.binding else None
+        axes = range(len(columns[0].spec.shape))
+        headings = tuple((x, self._first[x][1].values) for x in axes if x in self._first)
         units = self._first.get("units", ("", ""))[1]
         columns = [x if x.spec.dtype == dtype else _widened(x, dtype) for x in columns]
         for column in columns:
@@ -82,6 +84,12 @@ class Agreement:
             labels = merged_labels(
                 [Labels(x.name, codes.labels.values(), codes.ordered) for x, codes in coded]
             )
+            if is_text and not (self._raw or self._is_categorical):
+                check_is_no_amount(
+                    columns[0].name,
+                    labels,
+                    "store them as a categorical, or pass raw=True to from_hdf5 or from_zarr",
+                )
             numbers = {label: number for number, label in enumerate(labels)}
             least = np.int32 if is_text else np.min_scalar_type(-len(labels))
             dtype = least if is_text else np.result_type(least, *(x.spec.dtype for x in columns))
@@ -122,20 +130,16 @@ class Agreement:
             own: list[Any] = list(entry.dimensions)
             if own != known and sorted(own) == sorted(known):
                 raise ValueError(
-                    f"{label} has the dimensions {own}, but {first} has {known}. Line them up with "
-                    f"from_xarray, or {_ONE_BY_ONE}."
+                    f"{label} has the dimensions {own}, but {first} has {known}. Transpose them in "
+                    f"xarray, or {_ONE_BY_ONE}."
                 )
         if meaning.units:
             first, known = self._first.setdefault("units", (label, meaning.units))
-            check_same_units(label, meaning.units, first, known)
-
-
-def check_same_units(label: str, units: str, first: str, known: str) -> None:
-    if not same_units(units, known):
-        raise ValueError(
-            f"{label} has units={units!r}, but {first} has {known!r}, and nothing here converts "
-            f"them. Leave out that field, or {_ONE_BY_ONE}."
-        )
+            if not same_units(meaning.units, known):
+                raise ValueError(
+                    f"{label} has units={meaning.units!r}, but {first} has {known!r}, and nothing "
+                    f"here converts them. Leave out that field, or {_ONE_BY_ONE}."
+                )
 
 
 def common_type(dtypes: Sequence[np.dtype]) -> np.dtype | None:
@@ -199,7 +203,9 @@ def _reordered(column: Column, axis: int, order: np.ndarray) -> Column:
 def _widened(column: Column, dtype: np.dtype) -> Column:
     if isinstance(column, SparseColumn):
         return column.with_entries(values=_widened(column.values, dtype))
-    return Changed(column, functools.partial(_as_type, column.name, dtype), dtype)
+    widened = Changed(column, functools.partial(_as_type, column.name, dtype), dtype)
+    widened.holds_integers |= column.spec.dtype.kind in "iu" and dtype.kind == "f"
+    return widened
 
 
 def _renumbered(column: Column, numbers: np.ndarray) -> Column:

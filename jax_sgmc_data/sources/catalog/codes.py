@@ -2,6 +2,7 @@
 
 import graphlib
 import itertools
+import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,12 @@ import numpy as np
 from jax_sgmc_data.sources.arrays import ArrayColumn
 from jax_sgmc_data.sources.columns import Column
 from jax_sgmc_data.sources.legends import Legend
+
+# A number as people write one, such as 1.234,5 or (12) or 3 %, and one that any reader parses.
+_WRITTEN_NUMBER = re.compile(r"[-+\u2212($\u20ac\xa3\s.]*\d[\d.,'\s]*([eE][-+]?\d+)?[-)%\u20ac\s]*")
+_PLAIN_NUMBER = re.compile(r"[-+]?[0-9]+\.?[0-9]*([eE][-+]?[0-9]+)?")
+_GROUPED_BY_COMMAS = re.compile(r"\D*\d{1,3}(,\d{3})*(\.\d*)?\D*")
+_WORD_FOR_NULL = re.compile(r"\W*(n\W?a|nan|null|none|missing|unknown)?\W*", re.IGNORECASE)
 
 
 class Labels(NamedTuple):
@@ -66,6 +73,32 @@ def text_column(name: str, values: np.ndarray, advice: str) -> Column:
     column = ArrayColumn(name, codes)
     column.legend = Legend(tuple(numbers))
     return column
+
+
+def misreading(labels: Sequence[str], counts: Any = 0) -> tuple[list[str], str, str] | None:
+    """For text that is mostly numbers: some odd labels, and the option that would read it.
+
+    That may be most of its labels or, if the `counts` of those are known, most of its rows.
+    """
+    is_number = np.array([bool(_WRITTEN_NUMBER.fullmatch(label)) for label in labels], bool)
+    is_word = ~is_number & np.array([not _WORD_FOR_NULL.fullmatch(x) for x in labels], bool)
+    if is_number.sum() <= is_word.sum() and np.sum(counts * is_number) <= np.sum(counts) / 2:
+        return None
+    odd = [label for label in labels if not _PLAIN_NUMBER.fullmatch(label)]
+    if with_commas := [label for label in odd if "," in label]:
+        is_grouped = all(map(_GROUPED_BY_COMMAS.fullmatch, with_commas))
+        return with_commas[:3], "thousands" if is_grouped else "decimal", ","
+    words = [label for label in odd if not _WRITTEN_NUMBER.fullmatch(label)]
+    return (words[:3], "na_values", words[0]) if words else (odd[:3], "dtype", "float")
+
+
+def check_is_no_amount(name: str, labels: Sequence[str], remedy: str) -> None:
+    """Refuses stored text that is mostly numbers. If it has nothing but digits, those are ids."""
+    if not all(map(str.isdecimal, labels)) and (doubt := misreading(labels)):
+        raise ValueError(
+            f"{name} holds text, but it looks like numbers, whose codes would pass for amounts: "
+            f"{doubt[0] or list(labels[:3])}. Save it as numbers. If those are labels, {remedy}."
+        )
 
 
 def check_none_missing(name: str, is_missing: np.ndarray, advice: str) -> None:

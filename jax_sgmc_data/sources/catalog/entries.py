@@ -128,8 +128,8 @@ class Names(NamedTuple):
     """What each place along an axis stands for.
 
     Attributes:
-        binding: Whether other names mean other things, as with columns and genes. Coordinates
-            are not binding: the tiles of a map are alike, though each has its own.
+        binding: Whether other names mean other things, as with columns and genes. Numeric
+            coordinates are not: the tiles of a map are alike, though each has its own.
     """
 
     values: tuple[Any, ...]

@@ -4,6 +4,7 @@ Two arrays of one shape and type can still differ in what a column is, what a co
 how a number is packed. pandas, anndata, 10x, netCDF and NWB each record that in their own place.
 """
 
+import contextlib
 import io
 import pickle
 import posixpath
@@ -23,7 +24,16 @@ MISSING = ("_FillValue", "missing_value", "valid_min", "valid_max", "valid_range
 # Each with the value at which it changes nothing. The last two are NWB's.
 _PACKING = {"scale_factor": 1, "add_offset": 0, "conversion": 1, "offset": 0}
 
-OWN_MARKS = frozenset({*MISSING, *_PACKING, "_Unsigned", "units", "unit", "CLASS", "MATLAB_class"})
+# Other names of netCDF's calendars. The usual one needs none.
+_CALENDARS = {
+    **dict.fromkeys(["standard", "gregorian", "proleptic_gregorian"], ""),
+    **{"365_day": "noleap", "366_day": "all_leap"},
+}
+
+OWN_MARKS = frozenset(
+    {*MISSING, *_PACKING, "_Unsigned", "units", "unit", "calendar", "CLASS", "MATLAB_class"}
+    | {"flag_values", "flag_meanings", "flag_masks"}
+)
 """The attributes whose values are all that it takes to tell what an array means."""
 
 OUTSIDE_MARKS = frozenset(
@@ -89,14 +99,30 @@ def units(attrs: Mapping[str, Any], members: tuple[str, ...] = ()) -> str:
         if kind.startswith(("datetime64", "timedelta64")):
             kind, _, details = kind.partition("[")  # Times with any zone are stored in UTC.
             return f"{kind}[{details.rstrip(']').partition(',')[0] or 'ns'}]"
-    return text(attrs, "units") or text(attrs, "unit")
+    stated, calendar = text(attrs, "units") or text(attrs, "unit"), text(attrs, "calendar").lower()
+    calendar = _CALENDARS.get(calendar, calendar)
+    return f"{calendar} {stated}" if calendar and stated else stated
+
+
+def enum(attrs: Mapping[str, Any], dtype: np.dtype) -> Codes | None:
+    """The labels of an enumeration of HDF5's, or of flags in the conventions of netCDF."""
+    numbers = dict(dtype.metadata or {}).get("enum")
+    flags, labels = _numbers(attrs, "flag_values"), text(attrs, "flag_meanings").split()
+    if (
+        not numbers
+        and dtype.kind in "iu"
+        and len(flags) == len(labels)
+        and "flag_masks" not in attrs
+    ):
+        numbers = dict(zip(labels, map(int, flags), strict=True))
+    return Codes({code: x for x, code in numbers.items()}, is_enum=True) if numbers else None
 
 
 def codes(tree: Tree, path: str, members: tuple[str, ...], dtype: np.dtype) -> Codes | None:
     """The labels of an enum, or of a categorical of anndata or pandas."""
     attrs, (parent, name) = tree.attrs(path), posixpath.split(path)
-    if enum := dict(dtype.metadata or {}).get("enum"):
-        return Codes({code: label for label, code in enum.items()}, is_enum=True)
+    if enumerated := enum(attrs, dtype):
+        return enumerated
     if dtype.kind != "i":
         return None
     if members:
@@ -121,25 +147,38 @@ def names(tree: Tree, path: str, members: tuple[str, ...], axis: int) -> Names |
         return found
     for scale in filter(None, tree.scales(path)[axis : axis + 1]):
         if len(tree.shape(scale) or ()) == 1 and not conventions.is_bookkeeping(tree, scale):
-            return Names(tuple(as_labels(tree.read(scale))), binding=False)
+            return coordinates(tree.read(scale))
     return None
+
+
+def coordinates(values: np.ndarray) -> Names:
+    """The names that a coordinate gives to its axis."""
+    if values.dtype.kind == "f":  # Through text, so that 0.1 is the same in 32 and in 64 bits.
+        values = values.astype(str).astype(float)
+    return Names(tuple(as_labels(values)), binding=values.dtype.kind in "SUTO")
 
 
 def _numbers(attrs: Mapping[str, Any], name: str) -> np.ndarray:
     stated = np.ravel(attrs.get(name, ()))
+    if stated.dtype.kind in "SUO":  # Some writers store every attribute as text.
+        with contextlib.suppress(TypeError, ValueError):
+            return stated.astype(float)
     return stated if stated.dtype.kind in "iuf" else np.zeros(0)
 
 
 def _annotated_names(tree: Tree, path: str, axis: int) -> Names | None:
-    """The genes or cells of a matrix of anndata or 10x."""
+    """The genes or cells of a matrix of anndata, 10x or loom."""
     if tree.shape(path) is None and conventions.is_10x(tree, path):
         found = [x for x in (f"{path}/features/id", f"{path}/genes") if tree.shape(x)]
         return Names(tuple(as_labels(tree.read(found[0])))) if found else None
     owner, name = posixpath.split(path)
     if posixpath.basename(owner) == "layers":
         owner = posixpath.dirname(owner)
-    elif name != "X":
+    elif name not in ("X", "matrix"):
         return None
+    if not axis and conventions.is_loom(tree, owner):
+        genes = [absolute(owner, f"row_attrs/{x}") for x in ("Accession", "Gene", "var_names")]
+        return next((Names(tuple(as_labels(tree.read(x)))) for x in genes if tree.shape(x)), None)
     frame = absolute(owner, "var" if axis else "obs")
     if axis > 1 or not (index := text(tree.attrs(frame), "_index")):
         return None

@@ -23,6 +23,7 @@ from jax_sgmc_data.sources.columns import Column
 from jax_sgmc_data.sources.sparse import SparseColumn
 
 _MOST_LISTED = 40
+_NOT_A_TIME = -(2**63)
 
 
 class Place(NamedTuple):
@@ -172,13 +173,14 @@ class TreeCatalog(Catalog, Tree):
         if form == "sparse" or (entry.is_text and form != "categorical"):
             return Meaning(names=names)
         attrs = self.attrs(path)
-        return Meaning(
-            meaning.codes(self, path, members, dtype),
-            names,
-            meaning.units(attrs, members),
-            meaning.packing(attrs, dtype),
-            meaning.missing(attrs, dtype),
-        )
+        codes, units = meaning.codes(self, path, members, dtype), meaning.units(attrs, members)
+        packing, missing = meaning.packing(attrs, dtype), meaning.missing(attrs, dtype)
+        if conventions.is_pandas(self, path) and (codes or "64[" in units):
+            missing = missing._replace(fills=(-1 if codes else _NOT_A_TIME,))
+        factors = absolute(path, "../channel_conversion")  # NWB's, beside its `conversion`.
+        if "conversion" in attrs and self.shape(factors) and (self.read(factors) != 1).any():
+            packing["channel_conversion"] = self.read(factors).tolist()
+        return Meaning(codes, names, units, packing, missing)
 
     def advice(self, entries: Sequence[Entry]) -> str:
         paths = [entry.place.path for entry in entries]

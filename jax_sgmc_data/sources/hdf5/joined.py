@@ -90,6 +90,7 @@ class JoinedField(Member):
         self.storage, self._parts = storage, parts
         self.legend, self.read_by = parts[0].legend, parts[0].read_by
         self.may_refuse = any(part.may_refuse for part in parts)
+        self.holds_integers = any(part.holds_integers for part in parts)
         if not storage.whole:
             self.chunk_rows = max(part.chunk_rows or 0 for part in parts) or None
         stored = (x for each in storage.storages for x in each)

@@ -13,10 +13,10 @@ from jax_sgmc_data.base.extras import import_extra
 from jax_sgmc_data.base.fields import field_name
 from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.sources.arrays import ArrayColumn
+from jax_sgmc_data.sources.catalog.codes import misreading
 from jax_sgmc_data.sources.choice import shaped
 from jax_sgmc_data.sources.columns import Columns
 from jax_sgmc_data.sources.tables.catalog import ColumnCatalog, Pieces, flattened
-from jax_sgmc_data.sources.tables.labels import misreading
 from jax_sgmc_data.sources.tables.layout import Layout
 from jax_sgmc_data.sources.tables.lists import ListEntries
 from jax_sgmc_data.sources.tables.schema import Leaf, leaves_of, unloadable

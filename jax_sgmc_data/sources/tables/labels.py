@@ -1,18 +1,12 @@
 """The labels and codes of Arrow's text and categoricals."""
 
-import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from jax_sgmc_data.sources.arrow import to_numbers
 from jax_sgmc_data.sources.catalog.codes import Labels, merged_labels
-
-# A number as people write one, such as 1.234,5 or (12) or 3 %, and one that any reader parses.
-_WRITTEN_NUMBER = re.compile(r"[-+\u2212($\u20ac\xa3\s.]*\d[\d.,'\s]*([eE][-+]?\d+)?[-)%\u20ac\s]*")
-_PLAIN_NUMBER = re.compile(r"[-+]?[0-9]+\.?[0-9]*([eE][-+]?[0-9]+)?")
-_GROUPED_BY_COMMAS = re.compile(r"\D*\d{1,3}(,\d{3})*(\.\d*)?\D*")
 
 
 class LabelFinder:
@@ -47,19 +41,6 @@ class LabelFinder:
     def labels(self) -> tuple[Any, ...]:
         ordered = [Labels(self._name, order, ordered=True) for order in self._orders]
         return merged_labels([*ordered, Labels(self._name, self._labels)])
-
-
-def misreading(labels: Sequence[str], counts: np.ndarray) -> tuple[list[str], str, str] | None:
-    """For text that is mostly numbers: some odd labels, and the option that would read it."""
-    is_number = np.array([bool(_WRITTEN_NUMBER.fullmatch(label)) for label in labels], bool)
-    if 2 * counts[is_number].sum() <= counts.sum():
-        return None
-    odd = [label for label in labels if not _PLAIN_NUMBER.fullmatch(label)]
-    if with_commas := [label for label in odd if "," in label]:
-        is_grouped = all(map(_GROUPED_BY_COMMAS.fullmatch, with_commas))
-        return with_commas[:3], "thousands" if is_grouped else "decimal", ","
-    words = [label for label in odd if not _WRITTEN_NUMBER.fullmatch(label)]
-    return (words[:3], "na_values", words[0]) if words else (odd[:3], "dtype", "float")
 
 
 def to_codes(name: str, values: Any, codes: Mapping[Any, int]) -> np.ndarray:

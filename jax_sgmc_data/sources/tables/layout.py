@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_sgmc_data.base import fingerprints
 from jax_sgmc_data.base.arguments import one_of
-from jax_sgmc_data.base.fields import PyTree, narrow
+from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.base.masks import with_masks
 from jax_sgmc_data.sources.arrow import (
     STAGGER,
@@ -49,7 +49,7 @@ class _Column:
         name: How errors refer to it.
         codes: For text, the code of each label.
         fill: A real row or value, to stand where one is null.
-        integer: As for a `Column`.
+        integer: If its floats stand for integers, one of those that float32 cannot hold.
     """
 
     leaf: Leaf
@@ -58,6 +58,10 @@ class _Column:
     codes: dict[Any, int] | None = None
     fill: Any = None
     integer: int | None = None
+
+    @property
+    def holds_integers(self) -> bool:
+        return self.integer is not None or self.leaf.is_widened
 
     def values(self, flat: Flattened) -> np.ndarray:
         """The values that are not null, end to end."""
@@ -86,7 +90,7 @@ class Layout:
         has_lists: Whether there is such a field.
         starts: The first row of each group, and then the number of rows, without dropped ones.
         labels: Those of each leaf of text.
-        integers: For each field, its `Column.integer`.
+        integers: For each field, its `Column.holds_integers`.
         legends: As for a `Table`.
         gaps: Likewise.
         fingerprint: As for a `Table`. Dropped rows make it that of a `select` of the others.
@@ -127,7 +131,7 @@ class Layout:
                 column.integer = self._large_integer(column)
                 column.fill = self._real_value(column) if missing == "mask" else None
         self.integers = [
-            None if x.is_mask or x.is_matrix else x.columns[0].integer for x in self._fields
+            not (x.is_mask or x.is_matrix) and x.columns[0].holds_integers for x in self._fields
         ]
         self.has_fills = any(column.fill is not None for column in self._columns.values())
 
@@ -157,8 +161,8 @@ class Layout:
         `stored` makes a column of the entries of a ragged field.
         """
         legends = jax.tree.leaves(as_tree(self.legends, self.spec))
-        for column, legend, integer in zip(columns, legends, self.integers, strict=True):
-            column.legend, column.integer = legend, integer
+        for column, legend, is_whole in zip(columns, legends, self.integers, strict=True):
+            column.legend, column.holds_integers = legend, is_whole
 
         def filled(chosen: Any, made: Any) -> Any:
             if isinstance(chosen, dict):  # What was made may also hold masks.
@@ -212,9 +216,8 @@ class Layout:
                     exactly(column.name, np.array([column.integer]), wanted.dtype)
                 # With dropped rows, it may be in one of those.
                 for values in () if self._dropped else self.catalog.extremes(column.leaf):
-                    narrow(
-                        column.name, exactly(column.name, values, field.spec.dtype), wanted.dtype
-                    )
+                    exactly(column.name, values, field.spec.dtype)
+                    exactly(column.name, values, wanted.dtype)
 
     def _list_leaf(self, node: Ragged) -> Leaf:
         if node.lengths is not None or not (
@@ -233,6 +236,8 @@ class Layout:
         if self._dropped:
             kept = [self.catalog.starts[group] + self._kept(group) for group in self.catalog.groups]
             starts, counts = (x[np.concatenate(kept)] for x in (starts, counts))
+            if counts.any():  # An empty row must not be padded from a dropped one.
+                starts[counts == 0] = starts[counts.argmax()]
         width = width_for(entries.name, counts, node.pad_to)
         return RaggedColumn(entries.name, starts, counts, values, width)
 

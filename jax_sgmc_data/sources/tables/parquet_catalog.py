@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_sgmc_data.base.extras import import_extra
 from jax_sgmc_data.sources.arrow import Flattened
+from jax_sgmc_data.sources.catalog.codes import check_is_no_amount
 from jax_sgmc_data.sources.catalog.entries import Storage
 from jax_sgmc_data.sources.files import OTHER_READERS, File, unchanged
 from jax_sgmc_data.sources.places import Place
@@ -41,8 +42,6 @@ _FETCHED_BYTES = 2**26
 # However long a column is, pyarrow holds only its dictionary and a page, each about 1 MB.
 _OPEN_COLUMN_BYTES = 2**21
 _STREAM_BUFFER_BYTES = 2**19
-# About what a parsed footer takes for each column of each row group.
-_FOOTER_BYTES = 1200
 _PIECE_ROWS = 2**16
 
 
@@ -81,7 +80,7 @@ class ParquetFile:
         name: Its path.
         group_rows: The number of rows in each of its row groups.
         leaves: Its columns, those of its partitions included.
-        footer_bytes: About how much memory it holds.
+        partitions: The columns that only its path gives.
     """
 
     def __init__(self, stored: File, partitions: dict[Path, Partition]) -> None:
@@ -101,20 +100,19 @@ class ParquetFile:
             stored_leaves, indexes = list(leaves_of(schema)), list(_range_indexes(schema))
         if any(group.num_columns and group.column(0).file_path for group in groups):
             raise ValueError(f"{self.name} only describes other files. Pass their folder.")
-        self.footer_bytes = _FOOTER_BYTES * self._metadata.num_columns * len(groups)
         self._numbers = {leaf.path: number for leaf, number in stored_leaves}
         self.leaves = {leaf.path: leaf for leaf, _ in stored_leaves}
         # Some writers store a partition's column in the file too, where it has its true type.
-        self._partitions = {p: x for p, x in partitions.items() if p[0] not in schema.names}
-        self.leaves |= {path: partition.leaf for path, partition in self._partitions.items()}
+        self.partitions = {p: x for p, x in partitions.items() if p[0] not in schema.names}
+        self.leaves |= {path: partition.leaf for path, partition in self.partitions.items()}
         for leaf in indexes:
             self.leaves.setdefault(leaf.path, leaf)
 
     def chunks(self, leaf: Leaf) -> list[ColumnChunk]:
         """What the footer says about a leaf, in each row group that has rows."""
         groups = [(group, rows) for group, rows in enumerate(self.group_rows) if rows]
-        if leaf.path in self._partitions:
-            is_null = not self._partitions[leaf.path].value.is_valid
+        if leaf.path in self.partitions:
+            is_null = not self.partitions[leaf.path].value.is_valid
             return [ColumnChunk(rows * is_null, rows) for _, rows in groups]
         own = stand_in(leaf.path, self.leaves)
         if own is None or own.kind is Kind.NULLS or own.path not in self._numbers:
@@ -157,7 +155,7 @@ class ParquetFile:
         return self.stored.size * max(self.group_rows, default=0) // max(1, sum(self.group_rows))
 
     def _column_numbers(self, leaves: Sequence[Leaf]) -> list[int]:
-        owns = [stand_in(x.path, self.leaves) for x in leaves if x.path not in self._partitions]
+        owns = [stand_in(x.path, self.leaves) for x in leaves if x.path not in self.partitions]
         return [self._numbers[own.path] for own in owns if own]
 
     def _extents(self, group: int, leaves: Sequence[Leaf]) -> Iterator[tuple[int, int]]:
@@ -182,8 +180,8 @@ class ParquetFile:
         import pyarrow as pa
 
         for leaf in leaves:
-            if leaf.path in self._partitions:
-                columns[leaf.path[0]] = pa.repeat(self._partitions[leaf.path].value, count)
+            if leaf.path in self.partitions:
+                columns[leaf.path[0]] = pa.repeat(self.partitions[leaf.path].value, count)
         return flattened(columns, leaves)
 
     @contextlib.contextmanager
@@ -297,7 +295,12 @@ class ParquetCatalog(ColumnCatalog):
                         f"{self.label(leaf)} is an ordered categorical, but {group.file.name} "
                         "does not hold its order. Write the file with use_dictionary=True."
                     )
-        return super().labels(leaves)
+        found = super().labels(leaves)
+        for leaf in leaves:
+            is_partition = leaf.path in self.files[0].partitions
+            if not (is_partition or leaf.stored_as.startswith("dictionary")):
+                check_is_no_amount(self.label(leaf), found[leaf.path], "save it as a categorical")
+        return found
 
     def witness(self) -> Any:
         return [file.stored.witness() for file in self.files]

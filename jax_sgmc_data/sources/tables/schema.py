@@ -40,6 +40,7 @@ class Leaf:
         is_ordered: Whether it is a categorical whose labels have an order.
         hidden: Whether it is loaded only by name, since it is not really part of the data.
         orders: Its labels in their order, as the schema of each file states them, if it does.
+        is_widened: Whether it holds floats, although some file has integers.
     """
 
     path: Path
@@ -52,6 +53,7 @@ class Leaf:
     hidden: bool = False
     orders: frozenset[tuple[str, ...]] = frozenset()
     units: str = ""
+    is_widened: bool = False
 
     @property
     def name(self) -> str:
@@ -192,7 +194,8 @@ def _in_all_files(path: Path, files: Mapping[str, Mapping[Path, Leaf]]) -> Leaf:
             ),
             hidden=merged.hidden and leaf.hidden,
         )
-    return merged
+    kinds = {leaf.dtype.kind for leaf in typed.values() if leaf.dtype is not None}
+    return dataclasses.replace(merged, is_widened="f" in kinds and len(kinds) > 1)
 
 
 def _can_merge(one: Leaf, other: Leaf) -> bool:

@@ -73,7 +73,7 @@ class ZarrCatalog(TreeCatalog):
             # In version 2, xarray keeps its fill value as Zarr's. That is 0 if nobody set it.
             if fill := self.node(path).metadata.fill_value:
                 attrs["_FillValue"] = fill
-        elif isinstance(fill := attrs.get("_FillValue"), str) and len(fill) == 12:
+        elif isinstance(fill := attrs.get("_FillValue"), str) and fill[11:] == "=":
             (attrs["_FillValue"],) = struct.unpack("<d", base64.b64decode(fill))  # As xarray does.
         return attrs
 

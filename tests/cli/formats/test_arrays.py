@@ -223,7 +223,6 @@ def test_a_raw_copy_keeps_the_packing(load):
 
 
 def test_files_that_are_packed_differently_are_joined_by_value(load):
-    pytest.importorskip("dask")
     weather().to_netcdf("a.nc", encoding=PACKED)
     weather(4).to_netcdf("b.nc", encoding={"rain": PACKED["rain"] | {"scale_factor": 0.25}})
     found = load("inspect a.nc b.nc")
@@ -323,3 +322,31 @@ def test_times_that_count_from_the_start_of_each_file_are_not_joined(cli, load, 
     line = line.format(f"2020{name} 2021{name}")
     assert "days since 2021-01-01" in cli.error(line)
     assert_same(load(f"{line} --fields=t").rows, {"t": np.array([2020, 2020.5, 2021, 2021.5])})
+
+
+@BOTH
+@pytest.mark.parametrize("name", WRITERS)
+def test_each_file_is_decoded_by_its_own_attributes(load, line, name):
+    data = weather().assign(wind=lambda x: x.rain * 2)
+    WRITERS[name](data, f"a{name}", encoding=PACKED | {"wind": {"_FillValue": None}})
+    other = data.isel(site=slice(None, None, -1))
+    WRITERS[name](other, f"b{name}", encoding=PACKED | {"wind": PACKED["rain"]})
+    found = load(line.format(f"a{name} b{name}"))
+    np.testing.assert_array_equal(found.rows["wind"], np.tile(2 * RAIN, (2, 1)))
+
+
+def test_a_later_file_has_its_own_valid_range_and_needs_all_fields(cli):
+    weather().assign(n=("day", [1, 2, 3, 4])).to_netcdf("a.nc", encoding=PACKED)
+    weather(4).to_netcdf("b.nc", encoding=PACKED)
+    assert "part 1 has no variable 'n'" in cli.error("convert a.nc b.nc out.h5")
+    later = weather(4).assign(n=("day", [1, -999, 3, 4], {"valid_min": 0}))
+    later.to_netcdf("c.nc", encoding=PACKED)
+    assert "no value in row 1: it holds -999" in cli("convert a.nc c.nc out.h5")[2]
+
+
+def test_a_copy_of_matlabs_rows_has_them_first(load):
+    with h5py.File("a.mat", "w") as file:
+        file["x"] = np.arange(6.0).reshape(2, 3)
+        file["x"].attrs["MATLAB_class"] = np.bytes_("double")
+    load("convert a.mat out.h5 --axis=-1")
+    assert load("inspect out.h5").rows["x"].tolist() == [[0, 3], [1, 4], [2, 5]]

@@ -115,3 +115,45 @@ def test_what_is_no_table_of_data_is_refused(cli, name, content, message):
 def test_text_is_timed(load):
     save(CLEAN)
     assert_is_clean(load("bench a.csv --seconds=0.01"))
+
+
+@pytest.mark.parametrize("line", ["inspect {} --text=word", "convert {} out.h5 --text=word"])
+def test_apostrophes_are_no_quotes(load, line):
+    words = ["one", "'tis", "three", "dogs'", "five"]
+    save("word,n\n" + "".join(f"{word},{n}\n" for n, word in enumerate(words)))
+    assert load(line.format("a.csv")).decoded("word") == words
+
+
+def test_quotation_marks_between_tabs_are_in_doubt(cli, load):
+    save('word\tn\n"a\t1\nb\t2\nc"\t3\nd\t4\n', "a.tsv")
+    assert "quotechar=" in cli.error("inspect a.tsv --fields=n")
+    assert load("inspect a.tsv --csv quotechar=").rows["n"].tolist() == [1, 2, 3, 4]
+    assert load('inspect a.tsv --csv quotechar="').rows["n"].tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("path", ["id=3/a.csv", "a[1].csv"])
+def test_a_files_path_has_no_say_in_its_rows(load, path):
+    pathlib.Path("id=3").mkdir()
+    save("id,dose,site\n9,9.5,FR\n", "a1.csv")
+    save(CLEAN, path)
+    assert_is_clean(load(f"inspect {path}"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("?,1.5,cat\n3,2.5,dog\n5,3.5,cat\n", "header=false"),
+        ("x,n\nNA,1\nNA,2\n10,3\nNA,4\n2.5,5\nNA,6\n", "na_values='NA'"),
+        ("id,n\n20000001,1\nNaN,2\n", "na_values='NaN'"),
+        ("sim,n\n89014103211118510720,1\n89014103211118510721,2\n", "--text=sim"),
+    ],
+)
+def test_cells_that_would_be_misread_are_refused(cli, content, message):
+    save(content)
+    assert message in cli.error("inspect a.csv")
+
+
+def test_a_total_is_found_in_any_file(cli):
+    save("site,n\na,1\nb,2\nTotal,3\n")
+    save("site,n\na,1\nb,2\n", "b.csv")
+    assert "has 'Total' in the column 'site'" in cli.error("inspect a.csv b.csv")
