@@ -120,6 +120,9 @@ def _real(path: Any, value: Any) -> jax.Array:
 
 class _NumberedArguments(loops.RowArguments):
     def call(self, fn: Callable[..., Any], row: PyTree, number: jax.Array) -> PyTree:
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            # A model would otherwise have to say how each `effects[row["group"]]` is sharded.
+            fn = jax.sharding.auto_axes(fn, out_sharding=jax.P())
         return fn(row, number, *self.args)
 
 
@@ -165,23 +168,23 @@ class Target(NamedTuple):
     def gather(self, numbers: jax.Array) -> Rows:
         return Rows(gathered(self.store, self.plan, numbers), numbers)
 
-    def likelihood(self, position: jax.Array, centre: jax.Array) -> jax.Array:
-        """The log-likelihood at `position`, less that at `centre`.
+    def likelihood(self, position: jax.Array, centre: jax.Array, known: Any = None) -> jax.Array:
+        """The log-likelihood at `position`, less that at `centre`, which may be `known` by row.
 
         The total of a million rows has no digits left in float32 for the differences that decide
         about a proposal. So the difference is taken in each row.
         """
-        of_row = self.model.likelihood
-        return self.sum(
-            lambda row, number, x, c: of_row(row, number, x) - of_row(row, number, c),
-            position,
-            centre,
-        )
 
-    def density(self, position: jax.Array, centre: jax.Array) -> jax.Array:
+        def change(row: PyTree, number: jax.Array, x: jax.Array, c: jax.Array, known: Any) -> Any:
+            before = self.model.likelihood(row, number, c) if known is None else known[number]
+            return self.model.likelihood(row, number, x) - before
+
+        return self.sum(change, position, centre, known)
+
+    def density(self, position: jax.Array, centre: jax.Array, known: Any = None) -> jax.Array:
         """The log-posterior at `position`, less that at `centre`."""
         prior = self.model.prior(position) - self.model.prior(centre)
-        return prior + self.likelihood(position, centre)
+        return prior + self.likelihood(position, centre, known)
 
 
 def _run_job(

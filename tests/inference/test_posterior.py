@@ -164,6 +164,19 @@ def test_it_works_on_a_mesh(kind):
     assert_is_of_y(jsd.posterior(prior, likelihood, loader, 0.0, draws=200))
 
 
+def test_a_model_may_look_up_effects_on_the_default_mesh():
+    group, scales = np.arange(len(Y)) % 2, jnp.ones(2)
+
+    def model(means, row):
+        return likelihood(means[row[0]], row[1]) / scales[row[0]]
+
+    sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
+    loader = jsd.DeviceLoader((group, Y + group), 2, sharding=sharding)
+    fit = jsd.posterior(lambda means: 0.0, model, loader, np.zeros(2), draws=300)
+    assert_moments(fit.samples, np.array([Y[::2].mean(), Y[1::2].mean() + 1]), 0.01, 0.15)
+    assert jsd.diagnose(lambda means: 0.0, model, loader, fit.samples).ok
+
+
 def test_one_chain_in_64_bits():
     with jax.enable_x64():
         fit = jsd.posterior(prior, likelihood, Y, 0, chains=1, draws=500)

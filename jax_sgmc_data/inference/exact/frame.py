@@ -67,12 +67,14 @@ def check_start(target: Target) -> None:
 
 
 def _values_and_slopes(target: Target, start: jax.Array) -> tuple[jax.Array, jax.Array]:
-    def are_finite(fn: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        return jnp.isfinite(jnp.stack(jax.jvp(fn, (start,), (jnp.ones_like(start),))))
+    def are_finite(fn: Callable[..., jax.Array], *args: Any) -> jax.Array:
+        """Of `fn(*args)`, and of its slope in the last of those."""
+        *others, x = args
+        found = jax.jvp(functools.partial(fn, *others), (x,), (jnp.ones_like(x),))
+        return jnp.isfinite(jnp.stack(found))
 
-    model = target.model
-    of_rows = target.map(lambda *row: are_finite(functools.partial(model.likelihood, *row)))
-    return are_finite(model.prior), of_rows
+    of_rows = target.map(functools.partial(are_finite, target.model.likelihood), start)
+    return are_finite(target.model.prior, start), of_rows
 
 
 def first_frame(target: Target, rng: np.random.Generator) -> Frame:
@@ -170,18 +172,19 @@ def _climb(
 ) -> tuple[np.ndarray, float]:
     """The best `z` that L-BFGS finds, and by how much the log-density is higher there."""
     given = target.plan.placement.replicate((centre, scale, cloud))
+    no_memory, direction = _lbfgs()
 
     def tried(z: np.ndarray) -> tuple[float, np.ndarray]:
         gain, gradient = map(to_host, target.compute(_gain, *given, z))
         return float(gain) if np.isfinite([gain, *gradient]).all() else -math.inf, gradient
 
     z = np.zeros_like(centre)
-    (first, gradient), memory = tried(z), None
+    (first, gradient), memory = tried(z), no_memory(z)
     gain = first
     for _ in range(_MOST_CLIMBS):
-        move, memory = _lbfgs_direction(gradient, memory, z)
-        if not (move := np.asarray(move)) @ gradient > 0:  # The density has curved upwards.
-            move, memory = gradient, None
+        move, memory = direction(-gradient, memory, z)
+        if not (move := -np.asarray(move)) @ gradient > 0:  # The density has curved upwards.
+            move, memory = gradient, no_memory(z)
         # Optax's line searches would take longer to compile than the whole climb takes.
         for _ in range(_MOST_TRIES):
             new_gain, new_gradient = tried(z + move)
@@ -196,14 +199,13 @@ def _climb(
     return z, gain - first
 
 
-@jax.jit
-def _lbfgs_direction(gradient: jax.Array, memory: Any, z: jax.Array) -> tuple[jax.Array, Any]:
+@functools.cache
+def _lbfgs() -> tuple[Callable[..., Any], Callable[..., Any]]:
     import optax
 
     # The frame has scaled the problem already, so the first step to try is Newton's.
     solver = optax.scale_by_lbfgs(scale_init_precond=False)
-    move, memory = solver.update(-gradient, solver.init(z) if memory is None else memory, z)
-    return -move, memory
+    return jax.jit(solver.init), jax.jit(solver.update)
 
 
 def _gain(

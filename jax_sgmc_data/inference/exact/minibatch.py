@@ -33,10 +33,15 @@ _LEAST_CHANCE = 0.1
 
 
 class Minibatches(NamedTuple):
-    """The rows that every batch has, and the schedule of its others."""
+    """The rows that every batch has, and the schedule of its others.
+
+    Attributes:
+        at_centre: Every row's log-likelihood at the centre, which saves each pass a fifth.
+    """
 
     heavy: Rows
     others: Schedule
+    at_centre: jax.Array
 
 
 class Misses:
@@ -44,7 +49,8 @@ class Misses:
 
     def __init__(self, target: Target, centre: Any, probes: Any) -> None:
         self._target = target
-        sizes = to_host(target.compute(_misses, centre, probes))
+        sizes, self._at_centre = target.compute(_misses, centre, probes)
+        sizes = to_host(sizes)
         # A model with no second derivatives has no such series.
         self._is_usable = bool(np.isfinite(sizes).mean() > 0.99)
         self._sizes = np.nan_to_num(sizes, nan=1e10, posinf=1e10)
@@ -90,9 +96,8 @@ class Misses:
         chances[heavy] = 0
         others = Weighted(chances).schedule_for(len(chances), half)
         target = self._target
-        return Minibatches(
-            target.compute(Target.gather, heavy), target.plan.placement.replicate(others)
-        )
+        rows = target.compute(Target.gather, heavy)
+        return Minibatches(rows, target.plan.placement.replicate(others), self._at_centre)
 
 
 def acceptance_with(error: float) -> float:
@@ -143,9 +148,11 @@ def _miss(
     return (model.likelihood(row, number, centre + offset) - value) - slope - bend / 2
 
 
-def _misses(target: Target, centre: jax.Array, probes: jax.Array) -> jax.Array:
-    def size(row: PyTree, number: jax.Array) -> jax.Array:
-        misses = jax.vmap(lambda x: _miss(target.model, row, number, centre, x - centre))(probes)
-        return jnp.sqrt(jnp.mean(misses**2))
+def _misses(target: Target, centre: jax.Array, probes: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each row, the size of its miss, and its log-likelihood at the centre."""
 
-    return target.map(size)
+    def of_row(row: PyTree, number: jax.Array, centre: jax.Array, probes: jax.Array) -> Any:
+        misses = jax.vmap(lambda x: _miss(target.model, row, number, centre, x - centre))(probes)
+        return jnp.sqrt(jnp.mean(misses**2)), target.model.likelihood(row, number, centre)
+
+    return target.map(of_row, centre, probes)

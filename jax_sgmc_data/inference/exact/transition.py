@@ -59,9 +59,9 @@ class Trial(NamedTuple):
     gradient: jax.Array
 
 
-def densities(target: Target, frame: Frame, z: jax.Array) -> jax.Array:
+def densities(target: Target, frame: Frame, z: jax.Array, known: Any = None) -> jax.Array:
     """The true density of each chain, in one pass."""
-    return jax.vmap(target.density, (0, None))(frame.at(z), frame.centre)
+    return jax.vmap(target.density, (0, None, None))(frame.at(z), frame.centre, known)
 
 
 def transition(
@@ -93,7 +93,7 @@ def transition(
 
     momenta = jax.random.normal(momentum_key, chains.z.shape, chains.z.dtype)
     start, end = jax.vmap(trajectory)(chains.z, momenta)
-    proposed = densities(target, frame, end.position)
+    proposed = densities(target, frame, end.position, minibatches and minibatches.at_centre)
     kinetic, kinetic_after = _kinetic_energy(start.momentum), _kinetic_energy(end.momentum)
     error = _finite((kinetic_after - kinetic) - (proposed - chains.density))
     integration_error = _finite((kinetic_after - kinetic) - (end.logdensity - start.logdensity))
