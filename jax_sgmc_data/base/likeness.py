@@ -26,8 +26,9 @@ _FEW = 8
 _LINE = 64
 # The values that are worked on at once, which stay in the CPU's caches.
 _PIECE_VALUES = 2**16
-# Larger values, whose squares would overflow, must be equal to count as the same.
-_HUGE = 1e150
+# Larger values must be equal to count as the same. Else one fill value, such as 1e20, would set the
+# scale on which all others are compared.
+_HUGE = 1e15
 
 
 class Sketch(NamedTuple):
@@ -57,6 +58,10 @@ class Sketch(NamedTuple):
             return self.bits == other.bits
         moved = np.sqrt(np.square(np.subtract(self.projections, other.projections)).mean(axis=0))
         return bool(np.all(moved <= np.multiply(self.slack, math.sqrt(self._changed_rows(other)))))
+
+    def loosened(self) -> "Sketch":
+        """A sketch that is like that of any finite floats of its shape."""
+        return self._replace(slack=[_HUGE] * len(self.slack))
 
     def _changed_rows(self, other: "Sketch") -> float:
         """About how many rows differ, so that an edit of a few cannot hide among all the others."""

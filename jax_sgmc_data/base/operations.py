@@ -8,6 +8,7 @@ and arrays that enter them.
 
 import dataclasses
 import enum
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -46,7 +47,7 @@ class Computation(NamedTuple):
 
     operations: Likeness
     code: Likeness
-    jax: str = jax.__version__
+    versions: str = f"jax {jax.__version__} and Python {sys.version_info[0]}.{sys.version_info[1]}"
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:
@@ -58,9 +59,9 @@ class Computation(NamedTuple):
         if self.operations.is_like(earlier.operations):
             return None
         now, then, parts = self.operations, earlier.operations, "its operations have changed"
-        if self.jax != earlier.jax:
+        if self.versions != earlier.versions:
             now, then = self.code, earlier.code
-            parts = f"its code or what that refers to has changed, and jax was {earlier.jax} then"
+            parts = f"its code or what that refers to has changed since {earlier.versions}"
         if now.form != then.form:
             return parts
         if unlike := now.first_unlike(then):
@@ -140,8 +141,8 @@ def _inputs(function: Any) -> list[_Value]:
     return [_Result(_Operation("input", n)) for n in range(len(opened(function)[0].invars))]
 
 
-def _written_out(function: Any, inputs: Sequence[_Value]) -> list[_Value]:
-    """The outputs of a jaxpr as a graph without calls."""
+def _written_out(function: Any, inputs: Sequence[_Value], refs: bool = False) -> list[_Value]:
+    """The outputs of a jaxpr as a graph without calls, and perhaps what it leaves in its `refs`."""
     jaxpr: Any
     jaxpr, constants = opened(function)
     values = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -153,8 +154,17 @@ def _written_out(function: Any, inputs: Sequence[_Value]) -> list[_Value]:
         return _Constant(atom.val, atom.aval.dtype) if is_literal else values[atom]
 
     for step in jaxpr.eqns:
-        values.update(zip(step.outvars, _results(step, list(map(read, step.invars))), strict=True))
-    return list(map(read, jaxpr.outvars))
+        operands = list(map(read, step.invars))
+        if written := _refs_among(step.invars):  # Each use of a mutable array may change it.
+            operation = _Operation(step.primitive.name, step.params, operands)
+            values |= {x: _Result(operation, n) for n, x in enumerate([*step.outvars, *written])}
+        else:
+            values.update(zip(step.outvars, _results(step, operands), strict=True))
+    return list(map(read, [*jaxpr.outvars, *(_refs_among(jaxpr.invars) if refs else ())]))
+
+
+def _refs_among(variables: Sequence[Any]) -> list[Any]:
+    return [x for x in variables if isinstance(x.aval, jax.ref.AbstractRef)]
 
 
 def _results(step: Any, operands: list[_Value]) -> list[_Value]:
@@ -189,7 +199,7 @@ class _Listing:
         self._arrays: dict[int, tuple[Any, Sketch]] = {}
 
     def add_function(self, function: Any) -> None:
-        results = _written_out(function, _inputs(function))
+        results = _written_out(function, _inputs(function), refs=True)
         self.lines.append(("outputs", [self.add(result) for result in results]))
 
     def add(self, value: _Value) -> Any:
@@ -235,7 +245,7 @@ class _Listing:
             return str(value)
         is_python = type(value).__module__.endswith("callback") or hasattr(value, "__code__")
         if is_python and self._callbacks:
-            outline = outline_of_code(value)
+            outline = outline_of_code(value, bytecode=True)
             self.sketches += outline.sketches
             return outline.form
         return None

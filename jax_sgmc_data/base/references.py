@@ -18,6 +18,8 @@ import dis
 import functools
 import importlib
 import importlib.util
+import inspect
+import itertools
 import os
 import random
 import sys
@@ -49,28 +51,32 @@ class UnknownError(TypeError):
     """A value has no description that would hold in another process. The message names its type."""
 
 
-def fingerprint_of(value: Any) -> str:
+def fingerprint_of(value: Any, in_part: bool = False) -> str:
     """A digest that changes with any of the code or the values that `value` refers to.
 
-    It also changes with the version of Python. It raises `UnknownError` if a part is out of sight.
+    It also changes with the version of Python. If a part is out of sight, it raises `UnknownError`,
+    unless a digest `in_part` will do.
     """
     walk = _Exact()
     try:
         walk.visit(value)
     except RecursionError:
-        raise UnknownError("objects that are nested too deeply") from None
+        walk.unseen.append("objects that are nested too deeply")
+    if walk.unseen and not in_part:
+        raise UnknownError(walk.unseen[0])
     return digest_of(*walk.tokens)
 
 
-def outline_of_code(value: Any) -> Likeness:
+def outline_of_code(value: Any, bytecode: bool = False) -> Likeness:
     """The user's share of `value`, in terms that no upgrade of Python or of a library changes.
 
     That is the names, numbers and operators in the user's code, in no order, and the values that
-    it refers to. It passes over whatever is out of sight.
+    it refers to. It passes over whatever is out of sight. With its `bytecode`, it misses no edit,
+    but changes with the version of Python.
     """
     survey = _Survey()
     survey.visit(value)
-    walk = _Outline(survey.words)
+    walk = _Outline(survey.words, bytecode)
     walk.visit(value)
     return Likeness.of(walk.tokens, walk.sketches)
 
@@ -90,7 +96,7 @@ class _Walk:
         self._seen: dict[int, tuple[int, Any]] = {}  # It keeps them alive, so no id comes twice.
 
     def visit(self, value: Any) -> None:
-        if isinstance(value, _ATOMS) and type(value).__module__ in ("builtins", "numpy.dtypes"):
+        if isinstance(value, _ATOMS) and _home(type(value)) in ("builtins", "numpy.dtypes"):
             self.note(value)
         elif isinstance(value, float | complex | np.number | np.bool_):
             self.array(np.asarray(value))
@@ -148,6 +154,8 @@ class _Walk:
             self._function(value)
         elif isinstance(value, type):
             self._class(value)
+        elif _is_own_module(value):  # It is passed on, so any member may be used.
+            self.visit({name: x for name, x in vars(value).items() if not name.startswith("_")})
         elif isinstance(value, types.ModuleType):
             self.installed(value.__name__, "")
         else:
@@ -159,20 +167,26 @@ class _Walk:
         # `functools.wraps` gives a library's wrapper the name and the module of what it wraps.
         module = fn.__globals__.get("__name__") or ""
         if _is_installed(module):
-            is_public = _is_installed(fn.__module__) and "<locals>" not in fn.__qualname__
-            self.installed(module, fn.__code__.co_qualname, () if is_public else held)
+            self.installed(module, fn.__code__.co_qualname, () if _is_public(fn) else held)
             return
         self.code(fn.__code__)
         steps = list(_instructions(fn.__code__))
         names = sorted({x.argval for x in steps if x.opcode in dis.hasname})
         used = sorted({x.argval for x in steps if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
         held += [fn.__globals__[name] for name in used if name in fn.__globals__]
-        held += [_imported(x.argval, module) for x in steps if x.opname == "IMPORT_NAME"]
+        imports = {
+            x.argval: _imported(fn, *steps[i - 2 : i + 1])
+            for i, x in enumerate(steps)
+            if x.opname == "IMPORT_NAME"
+        }
+        held += imports.values()
+        known = fn.__globals__ | imports | dict(zip(fn.__code__.co_freevars, cells, strict=True))
+        held += [[known[name]] for name in _passed_on(steps) if _is_own_module(known.get(name))]
         self.each(_members_in_use([*held, vars(fn)], names, set()))
 
     def _class(self, kind: type) -> None:
-        if _is_installed(kind.__module__):
-            self.installed(kind.__module__, kind.__qualname__)
+        if _is_installed(_home(kind)):
+            self.installed(_home(kind), kind.__qualname__)
             return
         self.note(kind.__name__)
         self.each(kind.__bases__)
@@ -186,13 +200,17 @@ class _Walk:
         parts = _parts_of(value)
         if parts is None:
             self.unknown(value)
-        elif _is_installed(type(value).__module__):
-            self.installed(type(value).__module__, type(value).__qualname__, parts)
+        elif _is_installed(_home(type(value))):
+            self.installed(_home(type(value)), type(value).__qualname__, parts)
         else:
             self.each([type(value), *parts])
 
 
 class _Exact(_Walk):
+    def __init__(self) -> None:
+        super().__init__()
+        self.unseen: list[str] = []
+
     def again(self, number: int) -> None:
         self.note(("as", number))
 
@@ -213,7 +231,7 @@ class _Exact(_Walk):
         self.each(held)
 
     def unknown(self, value: Any) -> None:
-        raise UnknownError(f"an object of type {type(value).__module__}.{type(value).__qualname__}")
+        self.unseen.append(f"an object of type {_home(type(value))}.{type(value).__qualname__}")
 
 
 class _Glance(_Walk):
@@ -232,7 +250,7 @@ class _Glance(_Walk):
     def look_into(self, value: Any) -> None:
         # A step may ask a dataset or a loader for its length, wherever that keeps its rows.
         kind = type(value)
-        if kind.__module__.partition(".")[0] != _OUR_PACKAGE or hasattr(kind, "__stands_for__"):
+        if _home(kind).partition(".")[0] != _OUR_PACKAGE or hasattr(kind, "__stands_for__"):
             super().look_into(value)
 
 
@@ -258,8 +276,9 @@ class _Survey(_Glance):
 class _Outline(_Glance):
     """Of what a library's objects hold, only floats, arrays and the user's own code count."""
 
-    def __init__(self, words: set[str]) -> None:
+    def __init__(self, words: set[str], bytecode: bool) -> None:
         super().__init__()
+        self._bytecode = bytecode
         self.sketches: list[Sketch] = []
         self._words = words
         self._in_library = False
@@ -294,6 +313,11 @@ class _Outline(_Glance):
             elif step.opcode in dis.hasname + dis.hascompare:
                 names.add(step.argval)
         self.tokens.append((sorted(found.items()), sorted(x for x in names if x[:2] != "__")))
+        if self._bytecode:
+            steps = _instructions(code)
+            self.tokens.append(
+                [(x.opcode, x.arg, x.argrepr * (type(x.argval) is str)) for x in steps]
+            )
 
     def installed(self, module: str, name: str, held: Iterable[Any] = ()) -> None:
         before = self._in_library
@@ -304,7 +328,7 @@ class _Outline(_Glance):
     def look_into(self, value: Any) -> None:
         before = self._in_library
         is_function = isinstance(value, types.FunctionType)
-        module = value.__globals__.get("__name__", "") if is_function else type(value).__module__
+        module = value.__globals__.get("__name__", "") if is_function else _home(type(value))
         self._in_library = before and _is_installed(module)
         super().look_into(value)
         self._in_library = before
@@ -328,8 +352,11 @@ def _parts_of(value: Any) -> list[Any] | None:
         return [value.func]
     if isinstance(value, staticmethod | classmethod):
         return [value.__func__]
+    if isinstance(value, np.ufunc) and value.__name__.endswith("(vectorized)"):
+        return None  # It is from `np.frompyfunc`, and hides its function.
     try:
-        if "__wrapped__" in getattr(value, "__dict__", ()):  # As by `jax.jit` or `lru_cache`.
+        only_wraps = _is_installed(_home(type(value))) and not isinstance(value, functools.partial)
+        if only_wraps and "__wrapped__" in getattr(value, "__dict__", ()):  # As `jax.jit` does.
             return [value.__wrapped__]
         reduce = copyreg.dispatch_table.get(type(value))
         parts = reduce(value) if reduce else value.__reduce_ex__(4)
@@ -348,7 +375,7 @@ def _global_generators() -> list[Any]:
 def _members_in_use(values: list[Any], names: list[str], seen: set[int]) -> Iterator[Any]:
     """`values`, with each of the user's modules replaced by its members that have these `names`."""
     for value in values:
-        if not isinstance(value, types.ModuleType) or _is_installed(value.__name__):
+        if not _is_own_module(value):
             yield value
         elif id(value) not in seen:
             seen.add(id(value))
@@ -356,24 +383,34 @@ def _members_in_use(values: list[Any], names: list[str], seen: set[int]) -> Iter
             yield from _members_in_use(members, names, seen)
 
 
-def _imported(name: str, importer: str) -> types.ModuleType | None:
-    """The module that an `import` inside a function means, in the package of `importer` or not.
+def _passed_on(steps: list[dis.Instruction]) -> list[str]:
+    """The variables that are used in some other way than to get an attribute."""
+    attribute = ("LOAD_ATTR", "LOAD_METHOD")
+    loads = (x for x, then in itertools.pairwise(steps) if then.opname not in attribute)
+    found = (x.argval for x in loads if x.opname.startswith("LOAD_") and x.opname not in attribute)
+    return sorted({name for name in found if isinstance(name, str)})
+
+
+def _imported(
+    fn: types.FunctionType, level: dis.Instruction, members: dis.Instruction, name: dis.Instruction
+) -> types.ModuleType | None:
+    """The module that an `import` inside `fn` means, given its three instructions.
 
     It need not have run yet. Only a module of the user's is imported now.
     """
-    package = importer.rpartition(".")[0]
-    for full in filter(None, (name, package and f"{package}.{name}".rstrip("."))):
-        with contextlib.suppress(ImportError, ValueError):
-            top = importlib.util.find_spec(full.partition(".")[0])
-            folders = top and top.submodule_search_locations
-            if top and not _is_installed_file(top.origin or next(iter(folders or ()), None)):
-                return importlib.import_module(full)
+    with contextlib.suppress(ImportError, ValueError):
+        relative = "." * level.argval + name.argval
+        full = importlib.util.resolve_name(relative, fn.__globals__.get("__package__"))
+        top = importlib.util.find_spec(full.partition(".")[0])
+        folders = top and top.submodule_search_locations
+        if top and not _is_installed_file(top.origin or next(iter(folders or ()), None)):
+            return importlib.__import__(full, fromlist=members.argval or ["__name__"])
     return None
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
     """Those of `code`, and of the functions and comprehensions in it."""
-    yield from dis.get_instructions(code)
+    yield from (x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _instructions(constant)
@@ -402,10 +439,29 @@ def _is_at_hand(array: jax.Array) -> bool:
 
 def _is_written_by_hand(member: Any) -> bool:
     """Whether it is a method from the body of its class."""
+    member = inspect.unwrap(member) if callable(member) else member
     code = getattr(member, "__code__", None)
     if code is None or "__create_fn__" in code.co_qualname or "." not in code.co_qualname:
         return False
     return not _is_installed(member.__globals__.get("__name__"))
+
+
+def _home(kind: type) -> str:
+    """The module of a class. Those that Cython shares between packages have none."""
+    module = kind.__module__
+    return module if isinstance(module, str) and not module.startswith("_cython_") else "builtins"
+
+
+def _is_public(fn: types.FunctionType) -> bool:
+    """Whether a library has this very function by its name, and did not make it for the user."""
+    found = sys.modules.get(fn.__module__)
+    for name in fn.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return _is_installed(fn.__module__) and getattr(found, "__func__", found) is fn
+
+
+def _is_own_module(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and not _is_installed(value.__name__)
 
 
 def _is_installed(module: str | None) -> bool:

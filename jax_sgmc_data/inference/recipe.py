@@ -15,6 +15,7 @@ import numpy as np
 from jax_sgmc_data.base.fields import PyTree, field_path
 from jax_sgmc_data.base.likeness import Likeness, Sketch, sketch_of
 from jax_sgmc_data.base.operations import Computation
+from jax_sgmc_data.inference.estimators import ControlVariates
 from jax_sgmc_data.loaders.origin import KnownData
 
 
@@ -69,7 +70,15 @@ def carry_likeness(carry: PyTree, arrays: Sequence[np.ndarray]) -> Likeness:
     names = [field_path(path) for path, _ in jax.tree.leaves_with_path(carry)]
     shown = [f"carry {name!r}" if name else "the carry" for name in names]
     static = list(_static_values(jax.tree.structure(carry)))
-    return Likeness.of(static, map(sketch_of, arrays, shown))
+    sketches = zip(map(sketch_of, arrays, shown), _are_incidental(carry), strict=True)
+    return Likeness.of(static, [x.loosened() if is_loose else x for x, is_loose in sketches])
+
+
+def _are_incidental(carry: PyTree) -> Iterator[bool]:
+    """For each leaf, whether it is a control variate's gradient. At a mode, that is only noise."""
+    for node in jax.tree.leaves(carry, lambda x: isinstance(x, ControlVariates)):
+        given = len(jax.tree.leaves(node.center)) if isinstance(node, ControlVariates) else 1
+        yield from (number >= given for number in range(len(jax.tree.leaves(node))))
 
 
 def _static_values(structure: Any) -> Iterator[Any]:

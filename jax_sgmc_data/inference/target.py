@@ -154,8 +154,13 @@ class Target(NamedTuple):
         model: Any = self.model  # Its programs live as long as it does, like a function's.
         loop = self.store.compiled_loop(_run_job, self.plan, model, job=job, **options)
         placement = self.plan.placement
-        is_placed = placement.is_default or is_compiling()
-        return loop(*(arguments if is_placed else placement.replicate(arguments)))
+        if placement.is_default or is_compiling():
+            return loop(*arguments)
+        arguments = placement.replicate(arguments)
+        # A job may use none of its arguments, as under a flat prior, and so get no mesh from them.
+        is_explicit = placement.mesh and placement.mesh.explicit_axes
+        with jax.set_mesh(placement.mesh) if is_explicit else contextlib.nullcontext():
+            return loop(*arguments)
 
     def sum(self, fn: Callable[..., Any], *args: Any) -> PyTree:
         """The sum of `fn(row, number, *args)` over all rows."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from jax_sgmc_data.base.failures import attempt
 from jax_sgmc_data.base.fields import PyTree, device_spec, row_bytes
+from jax_sgmc_data.base.likeness import digest_of
 from jax_sgmc_data.base.warning import warn
 from jax_sgmc_data.loaders import pools
 from jax_sgmc_data.loaders.pools import Pool
@@ -26,7 +27,7 @@ from jax_sgmc_data.orders.schedule import POSITION_WORDS, Position, Schedule
 from jax_sgmc_data.orders.words import Word, namespace, word
 from jax_sgmc_data.sources.chunk_cache import ChunkCache
 from jax_sgmc_data.sources.reading import MOST_THREADS, Reading
-from jax_sgmc_data.sources.source import Table
+from jax_sgmc_data.sources.source import CHEAP_BYTES, Table
 from jax_sgmc_data.transforms.same_rows import sample
 from jax_sgmc_data.workers.threads import SharedCalls, Threads
 
@@ -158,10 +159,12 @@ class Reader:
         self._state.close()
         self.table.close()
 
-    def __stands_for__(self) -> PyTree:
-        """Some rows, by which a run knows a second loader that its step reads from."""
-        indices = sample(len(self.table), min(len(self.table), self.table.first_rows or 4096))
-        return self.table.read_as(indices, self.spec, Reading(Seeds.fixed(len(indices))))
+    def __stands_for__(self) -> np.ndarray:
+        """A digest of up to 64 MiB of rows, by which a run knows a second loader in its step."""
+        most = self.table.first_rows or max(1, CHEAP_BYTES // max(1, self.table.widest_row()))
+        indices = sample(len(self.table), min(len(self.table), most))
+        rows = self.table.read_as(indices, self.spec, Reading(Seeds.fixed(len(indices))))
+        return np.frombuffer(digest_of(*jax.tree.leaves(rows)).encode(), np.uint8)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Reader, (self.table, self.sizes, self._workers, self.spec)

@@ -50,7 +50,13 @@ class Ingredients:
         self._known = [_known(*x) for x in (*items, *(functions if version is None else ()))]
         self._sources = [(x, x.witness()) for x in tables if not isinstance(x, Derived)]
         # A user's own object may count its reads, so it is looked at before any.
-        self._objects = {id(x): _known("the source", y) for x, y in self._sources if x.first_rows}
+        own = [(id(x), witness) for x, witness in self._sources if x.first_rows]
+        self._objects = {number: _known("the source", witness) for number, witness in own}
+        self._in_part = {
+            number: fingerprint_of(witness, in_part=True)
+            for number, witness in own
+            if isinstance(self._objects[number], Failure)
+        }
         self._stamps: list[Stamp] = []
 
     def stamp(self, sampled: Any = None) -> Stamp:
@@ -77,8 +83,8 @@ class Ingredients:
         rows = KnownRows.of(source, size or None, share=1 / len(self._sources))
         if rows.size >= len(source):
             return rows.size, rows.values.bits
-        known = self._objects.get(id(source)) or _known("the source", witness)
-        return rows.size, (rows.values.bits, None if isinstance(known, Failure) else known)
+        known = self._in_part.get(id(source)) or self._objects.get(id(source))
+        return rows.size, (rows.values.bits, known or fingerprint_of(witness, in_part=True))
 
     def _needed(self, known: str | Failure) -> str | None:
         """A digest, unless there is none and a version stands in for it."""

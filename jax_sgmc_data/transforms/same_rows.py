@@ -41,13 +41,14 @@ class KnownRows(NamedTuple):
             return cls(size, _likeness(table, min(size, len(table))))
         most = min(len(table), max(1, int(share * _ALL_BYTES) // max(1, row_bytes(table.spec))))
         size = most if most == len(table) and not table.first_rows else min(most, _FIRST_ROWS)
+        is_warm = False  # The first read may also open files and start workers.
         while True:
             started = time.perf_counter()
             known = cls.of(table, size)
             growth = share * _SECONDS / max(time.perf_counter() - started, 1e-6)
-            if size == most or growth < 2:
+            if size == most or (growth < 2 and is_warm):
                 return known
-            size = min(most, int(size * min(growth, _MOST_GROWTH)))
+            size, is_warm = min(most, int(size * np.clip(growth, 1, _MOST_GROWTH))), True
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:

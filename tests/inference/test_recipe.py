@@ -73,7 +73,11 @@ STEPS = {
         r"an array of float32\[100000\] in it has other values",
     ),
     "callback": (lambda: calling_back(1.0), lambda: calling_back(2.0), "it used"),
-    "second loader": (lambda: reading(Y), lambda: reading(Y + 1), "an array"),
+    "second loader": (
+        lambda: reading(TABLE),
+        lambda: reading(TABLE + (np.arange(100_000) == 70_001).astype(np.float32)),
+        "an array",
+    ),
 }
 
 
@@ -153,6 +157,25 @@ def test_a_mode_may_differ_in_its_last_bits(tmp_path):
         go(exact * 1.1, 6)
 
 
+def test_control_variates_in_the_carry_are_known_by_their_centre(tmp_path):
+    y = np.random.default_rng(0).normal(3, 1, 1000).astype(np.float32)
+    loader = jsd.DeviceLoader(y, 8)
+
+    def go(mode, steps):
+        gradient = ControlVariates(lambda w: 0.0, lambda w, y: -((y - w) ** 2) / 2, loader, mode)
+        return jsd.run(loader, lambda carry, *_: (carry, 0), gradient, tmp_path, steps=steps)
+
+    go(y.mean(), 2)
+    assert go(y.mean() + np.spacing(y.mean()), 4).steps == 4
+    with pytest.raises(ValueError, match="another first carry"):
+        go(y.mean() + 1, 6)
+
+
+def test_a_step_may_refer_to_a_data_frame(loader, tmp_path):
+    frame = pd.DataFrame({"y": [1.0, 2.0]})
+    assert jsd.run(loader, lambda x, *_: (x + len(frame), x), 0, tmp_path, steps=2).carry == 4
+
+
 def count_steps(data, path, steps, make=jsd.HostLoader):
     return jsd.run(make(data, 32), lambda *_: (None, 0), None, path, steps=steps).steps
 
@@ -181,6 +204,7 @@ def noisy(scale):
         (lambda: MANY, lambda: corrected(MANY, 1e-3)),
         (lambda: MANY + 2013, lambda: corrected(MANY + 2013, 1)),
         (lambda: MANY, lambda: MANY[np.r_[1, 0, 2:300_000]]),
+        (lambda: np.float32([1e20, 280]).repeat(50), lambda: np.float32([1e20, 7]).repeat(50)),
         (lambda: TIMES, lambda: TIMES + 86_400),
         (lambda: TIMES, lambda: TIMES + (TIMES[500] == TIMES)),
         (lambda: labelled("cat", "dog"), lambda: labelled("ant", "cat")),
@@ -225,6 +249,18 @@ def test_slow_and_large_data_are_known_by_a_sample(tmp_path, monkeypatch):
     count_steps(MANY, tmp_path / "large", 1)
     with pytest.raises(ValueError, match="another dataset"):
         count_steps(np.vstack([MANY[:-1], MANY[:1]]), tmp_path / "large", 2)
+
+
+def test_a_slow_first_read_does_not_shrink_the_sample(tmp_path, monkeypatch):
+    class Lazy(Counting):
+        def read(self, indices):
+            time.sleep(0 if self.reads else 0.6)
+            return super().read(indices)
+
+    monkeypatch.setattr(same_rows, "_SECONDS", 1.0)
+    count_steps(Lazy(1000), tmp_path, 0)
+    with pytest.raises(ValueError, match="another dataset"):
+        count_steps(np.arange(1000) + (np.arange(1000) == 501), tmp_path, 1)
 
 
 def across_versions(path, settings):

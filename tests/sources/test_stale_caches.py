@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+import types
 
 import h5py
 import jax
@@ -72,6 +73,35 @@ def last_of_many(k):
     return np.append(np.zeros(300_000), k)
 
 
+def times(k, x):
+    return k * x
+
+
+def decorated(k):
+    class Quiet:
+        @np.errstate(all="ignore")
+        def __call__(self, x):
+            return x * k
+
+    return Quiet()
+
+
+def with_settings(k):
+    settings = types.ModuleType("own_settings")
+    settings.factor = k
+    return lambda x: x * getattr(settings, "factor", 1)
+
+
+def in_place(k, x):
+    ref = jax.new_ref(x)
+    ref[...] *= k
+    return ref[...]
+
+
+def called_back(fn):
+    return lambda x: jax.pure_callback(fn, x, x, vmap_method="expand_dims")
+
+
 CHANGES = {
     "file": lambda k, folder: jsd.from_npy(saved(folder / f"{k}.npy", [0, k])),
     "file in place": lambda k, folder: jsd.from_npy(saved(folder / "a.npy", last_of_many(k))),
@@ -85,6 +115,16 @@ CHANGES = {
     "host object": lambda k, _: DATA.map_host(Scaler(k)),
     "host partial": lambda k, _: DATA.map_host(functools.partial(np.multiply, k)),
     "host memo": lambda k, _: DATA.map_host(functools.cache(lambda x: x * k)),
+    "host frame": lambda k, _: DATA.map_host(lambda x, f=frame("cat", "dog")[["a"]] * k: f.a[0]),  # noqa: B008
+    "decorated method": lambda k, _: DATA.map_host(decorated(k)),
+    "module as a value": lambda k, _: DATA.map_host(with_settings(k)),
+    "named partial": lambda k, _: DATA.map_host(
+        functools.update_wrapper(functools.partial(times, k), times)
+    ),
+    "jax ref": lambda k, _: DATA.map(functools.partial(in_place, k)),
+    "callback": lambda k, _: DATA.map(
+        called_back([lambda x: 1 - np.array(x), lambda x: np.array(x) - 1][k - 1])
+    ),
     "library function": lambda k, _: DATA.map_host([np.sin, np.cos][k - 1]),
     "early map": lambda k, _: DATA.map_host(lambda x: x * k).skip(1).map_host(abs).map(abs),
     "jax number": lambda k, _: DATA.map(lambda x: x * (1 + k * 2e-7)),
@@ -198,6 +238,48 @@ def test_the_users_other_modules_are_followed(builds, tmp_path, monkeypatch):
     texts = ["FACTOR = 2", "# A comment.\nUNUSED = 1\nFACTOR = 2", "FACTOR = 3"]
     assert list(map(cached, texts)) == [True, False, True]
     assert builds.rows.tolist() == [0, 3, 6]
+
+
+def test_a_submodule_that_a_function_imports_is_followed(builds, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "own_package").mkdir()
+
+    def importing(x):
+        from own_package import scaling
+
+        return x * scaling.FACTOR
+
+    for factor in (2, 3):
+        (tmp_path / "own_package/scaling.py").write_text(f"FACTOR = {factor}")
+        for name in ("own_package", "own_package.scaling"):
+            monkeypatch.delitem(sys.modules, name, raising=False)
+        importlib.invalidate_caches()
+        assert builds(from_iterable(range(3)).map(importing))
+
+
+def test_weights_under_vmap_count(builds):
+    def scaled(k):
+        return from_iterable([np.ones(2)]).map(jax.vmap(functools.partial(times, k)))
+
+    assert [builds(scaled(k)) for k in (1, 1, 2)] == [True, False, True]
+
+
+def test_a_source_that_holds_an_open_file_is_known_by_its_other_attributes(builds, monkeypatch):
+    class Labelled:
+        def __init__(self, file, k):
+            self.file, self.labels = file, k * (np.arange(1000) == 501)
+
+        def __len__(self):
+            return 1000
+
+        def __getitem__(self, row):
+            return self.labels[row]
+
+    monkeypatch.setattr(same_rows, "_ALL_BYTES", 80)
+    with open(__file__) as file:
+        found = [builds(jsd.from_indexable(Labelled(file, k))) for k in (1, 1, 2)]
+    assert found == [True, False, True]
 
 
 def test_a_large_file_is_known_by_a_sample_and_its_time(builds, tmp_path, monkeypatch):
