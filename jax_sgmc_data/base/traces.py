@@ -144,7 +144,19 @@ def trace_of(closed: ClosedJaxpr, result: PyTree, arguments: PyTree) -> tuple[Tr
 @functools.lru_cache(_SHARED_PROGRAMS)
 def shared(traced: Trace, donated: tuple[int, ...] = ()) -> Callable[..., PyTree]:
     """`jax.jit(traced.run)`, which is compiled once for equal traces."""
-    return jax.jit(traced.run, donate_argnums=donated)
+    return outermost_jit(traced.run, donate_argnums=donated)
+
+
+def outermost_jit(fn: Callable[..., PyTree], **options: Any) -> Callable[..., PyTree]:
+    """`jax.jit` for a program with the user's arithmetic in it. No other `jit` may call it.
+
+    On a CPU, jaxlib 0.10.2 hands sums of products to YNNPACK, which gets some of them wrong
+    (github.com/jax-ml/jax/issues/39103). So before 0.12, that library gets only matrix products.
+    """
+    if jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu":
+        only_products = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+        options["compiler_options"] = {"xla_cpu_experimental_ynn_fusion_type": only_products}
+    return jax.jit(fn, **options)
 
 
 def holds_tracer(tree: PyTree) -> bool:

@@ -13,12 +13,14 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.base.arguments import whole_number
-from jax_sgmc_data.base.fields import PyTree, spec_of
+from jax_sgmc_data.base.fields import PyTree, describe, spec_of
 from jax_sgmc_data.inference.target import Model, Target, entry_name, loader_of
 from jax_sgmc_data.loaders.placement import to_host
 
 # Halfway, roughly, between right samples and those 1.3 times too wide or half a deviation off.
 _WIDEST, _FARTHEST = 1.15, 0.27
+# The standard deviation that the squared widths of all directions may have.
+_MOST_SCATTER = 0.4
 _FEWEST_DRAWS = 20
 # Every draw sees each batch, so the batches are small.
 _PASS_ROWS = 256
@@ -30,7 +32,7 @@ class Diagnosis(NamedTuple):
     Attributes:
         width: The samples' spread over the posterior's, as a root mean square over all directions.
         offset: The root mean square error of their mean, in posterior standard deviations.
-        ok: Whether both are near enough to 1 and 0, and no parameter is a `suspect`.
+        ok: Whether both are near enough to 1 and 0, and no direction is clearly wrong.
         suspect: The name of a parameter that is clearly wrong, if there is one.
     """
 
@@ -49,9 +51,13 @@ class Diagnosis(NamedTuple):
         if self.ok:
             return f"The samples pass: {figures}."
         worst = f" The worst is {self.suspect}." if self.suspect else ""
+        if _pass(self.width, self.offset):
+            figures = f"on average {figures}, but some directions are far worse"
         remedy = "more steps, a longer burn-in, or a preconditioner"
         if self.width > _WIDEST:
             remedy = "a smaller step size, larger batches, or control variates"
+        if self.width < 0.5:
+            remedy += ", and make sure that no parameter has bounds"
         return f"The samples are wrong: {figures}.{worst} Try {remedy}."
 
 
@@ -85,24 +91,45 @@ def diagnose(
     samples = jax.tree.map(lambda x: x if isinstance(x, np.ndarray) else to_host(x), samples)
     chains, length = _chains_and_draws(samples)
     # In the order of time, so that the two halves below are far apart in each chain.
-    each = min(length, -(-draws // chains))
-    times = np.linspace(0, length - 1, each).round().astype(int)
-    places = np.tile(np.arange(chains), each)[:draws], np.repeat(times, chains)[:draws]
+    turns = np.arange(min(draws, chains * length))
+    places = turns % chains, turns * length // len(turns)
     with jax.transfer_guard("allow"):
         model = Model(logprior, loglikelihood, jax.tree.map(lambda x: x[0, 0], samples))
         positions = _vectors(samples, places).astype(model.start.dtype)
         with loader_of(data, _PASS_ROWS) as loader:
-            gradients = to_host(Target.of(loader, model).compute(_gradients, positions))
-    if not (np.isfinite(positions).all() and np.isfinite(gradients).all()):
+            try:
+                gradients = to_host(Target.of(loader, model).compute(_gradients, positions))
+            except (TypeError, ValueError, IndexError) as error:
+                one = describe(spec_of(samples, 2))
+                error.add_note(f"samples has the axes [chain, draw, ...], so a position is {one}.")
+                raise
+    if not (_are_finite(samples) and np.isfinite(gradients).all()):
         return Diagnosis(math.nan, math.nan, False)
+    suspect = (
+        _marginal_suspect(positions, gradients) if 2 * positions.shape[1] <= len(turns) else None
+    )
+    is_even = _is_even(positions, gradients)
     if 10 * positions.shape[1] <= len(positions):
         positions, gradients = _like_all(positions, gradients, _vectors(samples, np.s_[:, :]))
     width, offset = _width_and_offset(positions, gradients)
-    suspect = _suspect(positions, gradients)
-    ok = 1 / _WIDEST < width < _WIDEST and offset < _FARTHEST and suspect is None
+    suspect = own if (own := _suspect(positions, gradients)) is not None else suspect
+    ok = _pass(width, offset) and is_even and suspect is None
     is_named = suspect is not None and positions.shape[1] > 1
     name = entry_name(spec_of(samples, 2), suspect or 0) if is_named else None
     return Diagnosis(width, offset, ok, name)
+
+
+def _pass(width: float, offset: float) -> bool:
+    return 1 / _WIDEST < width < _WIDEST and offset < _FARTHEST
+
+
+def _are_finite(samples: PyTree) -> bool:
+    """It looks at a few draws at a time, since they may be larger than memory."""
+    for x in jax.tree.leaves(samples):
+        pieces = np.array_split(x, min(x.shape[1], 1 + x.size // 2**22), axis=1)
+        if not all(np.isfinite(piece).all() for piece in pieces):
+            return False
+    return True
 
 
 def _chains_and_draws(samples: PyTree) -> tuple[int, int]:
@@ -177,7 +204,7 @@ def _width_and_offset(positions: np.ndarray, gradients: np.ndarray) -> tuple[flo
 def _suspect(positions: np.ndarray, gradients: np.ndarray) -> int | None:
     """The parameter whose own identities fail most, if beyond doubt. An average could hide it."""
     count, size = positions.shape
-    doubt = (math.sqrt(2 * math.log(size)) + 3) / math.sqrt(count)
+    doubt = _doubt(count, size)
     products = -_centred(positions) * _centred(gradients)
     variance, noise = products.mean(axis=0), doubt * np.maximum(products.std(axis=0), 1)
     too_wide = (variance - noise) / _WIDEST**2 - 1
@@ -185,4 +212,52 @@ def _suspect(positions: np.ndarray, gradients: np.ndarray) -> int | None:
     spread = np.maximum(gradients.std(axis=0), np.finfo(gradients.dtype).tiny ** 0.5)
     off = np.abs(gradients.mean(axis=0)) / spread - doubt - _FARTHEST / 2
     faults = np.maximum.reduce([too_wide, too_narrow, off])
+    return int(faults.argmax()) if faults.max() > 0 else None
+
+
+def _doubt(count: int, size: int) -> float:
+    """How far the worst of `size` means of `count` standard normal terms may be off by chance."""
+    return (math.sqrt(2 * math.log(size)) + 3) / math.sqrt(count)
+
+
+def _is_even(positions: np.ndarray, gradients: np.ndarray) -> bool:
+    """Whether the width is about the same in all directions.
+
+    Samples that ignore correlations, as a mean-field approximation's do, satisfy each parameter's
+    own identity. But the eigenvalues of the whole covariance then scatter. Their mean square is the
+    trace of a product of two such covariances, one from each half of the draws.
+    """
+    half, size = len(positions) // 2, positions.shape[1]
+    (x, g), (y, h) = (
+        (_centred(positions[part]), _centred(gradients[part])) for part in np.s_[:half, half:]
+    )
+    terms = (x @ h.T).astype(float) * (g @ y.T) / size
+    noise = math.sqrt((terms.mean(axis=0).var() + terms.mean(axis=1).var()) / half)
+    squared_mean = (x * g).sum(dtype=float) * (y * h).sum(dtype=float) / terms.size / size**2
+    return bool(terms.mean() - squared_mean < _MOST_SCATTER**2 + 3 * noise)
+
+
+def _marginal_suspect(positions: np.ndarray, gradients: np.ndarray) -> int | None:
+    """The parameter whose mean or spread is furthest from what the gradients imply, if clearly so.
+
+    A regression of the gradients on the positions gives the posterior's precision. Its inverse sees
+    along a narrow ridge, where each parameter's own identities do not.
+    """
+    count, size = positions.shape
+    if not (spread := positions.std(axis=0, dtype=float)).all():
+        return None
+    x, g = _centred(positions) / spread, gradients * spread
+    try:
+        precision = -np.linalg.lstsq(x, _centred(g))[0]
+        covariance = np.linalg.inv(precision)
+    except np.linalg.LinAlgError:
+        return None
+    # What the regression leaves over, as it bears on each parameter, says how sure this is.
+    left = (_centred(g) + x @ precision) @ covariance
+    pull = count * np.linalg.pinv(x).T @ covariance.T
+    variance, doubt = np.abs(np.diag(covariance)), _doubt(count - size, size)
+    width_noise = doubt * (math.sqrt(2) + (left * pull).std(axis=0) / variance)
+    width = np.abs(np.log(variance)) - 2 * math.log(_WIDEST) - width_noise
+    offset = (np.abs(g.mean(axis=0) @ covariance) - doubt * left.std(axis=0)) / np.sqrt(variance)
+    faults = np.maximum(width, offset - doubt - _FARTHEST / 2)
     return int(faults.argmax()) if faults.max() > 0 else None

@@ -17,7 +17,7 @@ from jax_sgmc_data.base.extras import import_extra
 from jax_sgmc_data.base.fields import PyTree
 from jax_sgmc_data.base.operations import origins_of
 from jax_sgmc_data.inference.exact.sampling import PASS_ROWS, sample
-from jax_sgmc_data.inference.plates import subsample
+from jax_sgmc_data.inference.plates import any_batch_size, subsample
 from jax_sgmc_data.inference.runs import Run
 from jax_sgmc_data.inference.target import Model, loader_of
 from jax_sgmc_data.loaders.placement import to_host
@@ -89,9 +89,15 @@ class _Split:
 
     def as_model(self, rows: PyTree, numbers: np.ndarray) -> Model:
         """Checks the model on some `rows`, and takes it apart."""
-        start = self._start(rows, numbers)
+        try:
+            start = self._start(rows, numbers)
+        except jax.errors.UnexpectedTracerError as error:
+            raise ValueError(
+                "the model has a latent inside NumPyro's scan, which posterior cannot follow. Draw "
+                "all its steps as one site before the loop, as with GaussianRandomWalk."
+            ) from error
         reported = self._check_prior_ignores_rows(start, rows, numbers)
-        self._check_rows_are_apart(start, rows, numbers)
+        reported = self._check_rows_are_apart(start, rows, numbers, reported)
         first = jax.tree.map(lambda x: x[:1], (rows, numbers))
 
         def logprior(position: PyTree) -> jax.Array:
@@ -127,7 +133,8 @@ class _Split:
         size = len(numbers)
         ones = np.ones(size, np.float32)
         info = MiniBatchInformation(self._row_count, ones > 0, size, ones, numbers)
-        model = handlers.substitute(subsample(self._model, self._plate, info), None, value_of)
+        model = subsample(any_batch_size(self._model, self._plate), self._plate, info)
+        model = handlers.substitute(model, None, value_of)
         return handlers.trace(model).get_trace(jax.tree.map(jnp.asarray, rows))
 
     def _axis_of(self, site: Any) -> int | None:
@@ -206,25 +213,42 @@ class _Split:
             )
         return [name for name, uses in uses_rows.values.items() if not any(jax.tree.leaves(uses))]
 
-    def _check_rows_are_apart(self, start: PyTree, rows: PyTree, numbers: np.ndarray) -> None:
-        """Each row must give the same terms in a batch as alone, near the start and away from 0."""
+    def _check_rows_are_apart(
+        self, start: PyTree, rows: PyTree, numbers: np.ndarray, names: list[str]
+    ) -> list[str]:
+        """A row's terms, and the prior, must be the same in any batch, and with a row alone.
+
+        It returns those of the `names` whose values are the same too.
+        """
         rng = np.random.default_rng(0)
 
         @jax.jit
-        def both_ways(position: PyTree, rows: PyTree, numbers: jax.Array) -> tuple[Any, Any]:
+        def all_ways(position: PyTree, rows: PyTree, numbers: jax.Array) -> tuple[Any, Any, Any]:
+            first = jax.tree.map(lambda x: x[:1], (rows, numbers))
             alone, _ = jax.vmap(self._of_one_row, (None, 0, 0))(position, rows, numbers)
-            return self._terms(position, rows, numbers).rows, alone
+            return self._terms(position, rows, numbers), self._terms(position, *first), alone
 
-        for spread in (1e-3, 0.3):
-            position = jax.tree.map(lambda x, s=spread: x + s * rng.normal(size=x.shape), start)
+        # A vague prior's median can hide all that the rows do to each other, but the origin cannot.
+        origin, half = jax.tree.map(jnp.zeros_like, start), len(numbers) // 2
+        others = jax.tree.map(lambda x: x[np.minimum(np.arange(len(x)), half)], (rows, numbers))
+        for middle, spread in ((start, 1e-3), (start, 0.3), (origin, 0.3)):
+            position = jax.tree.map(lambda x, s=spread: x + s * rng.normal(size=x.shape), middle)
             with jax.default_matmul_precision("highest"):
-                together, alone = jax.device_get(both_ways(position, rows, numbers))
-            for name, values in together.items():
-                is_finite = np.isfinite(values)
-                scale = np.abs(values[is_finite]).mean() if is_finite.any() else 0
-                gaps = np.abs(values[is_finite] - alone[name][is_finite])
-                if not (gaps <= 1e-3 * (scale + np.abs(values[is_finite])) + 1e-5).all():
+                batch, first, alone = jax.device_get(all_ways(position, rows, numbers))
+                changed = jax.device_get(all_ways(position, *others)[0].rows)
+            for name, values in batch.rows.items():
+                # It is the same program, so not even the last bit may depend on other rows.
+                is_own = np.array_equal(values[:half], changed[name][:half], equal_nan=True)
+                if not (is_own and (middle is origin or _agree(values, alone[name]))):
                     raise self._mixes_rows(name)
+            for name, value in batch.prior.items():
+                if not _agree(value, first.prior[name]):
+                    raise ValueError(
+                        f"the site {name!r} depends on the length of the batch, which is not that "
+                        "of the data. Count the rows before the model."
+                    )
+            names = [name for name in names if _agree(batch.values[name], first.values[name])]
+        return names
 
     def _mixes_rows(self, name: str) -> ValueError:
         return ValueError(
@@ -232,3 +256,13 @@ class _Split:
             f"{self._plate!r}. Give a factor one term for each row, not their sum. Standardise "
             "features before the model, and check that the shapes do not broadcast across rows."
         )
+
+
+def _agree(values: Any, others: Any) -> bool:
+    """Whether two programs gave the same, but for rounding."""
+    values, others = np.asarray(values, float), np.asarray(others, float)
+    if values.shape != others.shape:
+        return False
+    is_finite = np.isfinite(values)
+    sizes, gaps = np.abs(values[is_finite]), np.abs(values[is_finite] - others[is_finite])
+    return not sizes.size or bool((gaps <= 1e-3 * (sizes.mean() + sizes) + 1e-5).all())

@@ -261,3 +261,18 @@ def _without_derivative(name: str) -> Callable[[Any], Any]:
         )
 
     return identity
+
+
+def any_batch_size(model: Callable[..., Any], plate: str) -> Callable[..., Any]:
+    """The model without the `subsample_size` of a plate, for a sampler that chooses its own."""
+    from numpyro import primitives
+
+    def forget_size(message: _Message) -> None:
+        if message["type"] == "plate" and message["name"] == plate:
+            message["args"] = message["args"][0], None
+
+    def any_size(*args: Any) -> Any:
+        with _handler(primitives, forget_size):
+            return model(*args)
+
+    return any_size

@@ -10,6 +10,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jax_sgmc_data.base.fields import PyTree, field_path
+from jax_sgmc_data.base.likeness import sketch_of
 from jax_sgmc_data.base.operations import Computation, operations_of
 from jax_sgmc_data.base.references import outline_of_code
 from jax_sgmc_data.base.traces import is_compiling
@@ -92,9 +93,11 @@ class Model:
             terms = self.prior(position), self.likelihood(row, number, position)
             return terms, self.sample(position)
 
-        return Computation(
-            operations_of(jax.make_jaxpr(whole)(row_spec, np.int32(0), self.start)), code
-        )
+        operations = operations_of(jax.make_jaxpr(whole)(row_spec, np.int32(0), self.start))
+        # It decides which mode is found. One that the library chose follows from the model.
+        start = [] if self._report else [sketch_of(self.start, "the start")]
+        operations, code = (x._replace(sketches=x.sketches + start) for x in (operations, code))
+        return Computation(operations, code)
 
 
 def entry_name(spec: PyTree, number: int) -> str:

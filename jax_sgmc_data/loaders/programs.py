@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from jax_sgmc_data.base.traces import holds_tracer, is_compiling, shared, trace_of
+from jax_sgmc_data.base.traces import holds_tracer, is_compiling, outermost_jit, shared, trace_of
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ class _Loop:
             return loop(*jax.tree.unflatten(structure, leaves), reference(), *arguments, **options)
 
         program.__name__ = loop.__name__
-        self._jitted, self._donating = jax.jit(program), jax.jit(program, donate_argnums=1)
+        self._program, self._jitted = program, jax.jit(program)
         self._programs: dict[Any, Prepared] = {}
 
     def run(self, *arguments: Any) -> Any:
@@ -101,8 +101,9 @@ class _Loop:
             return None  # The function closes over a tracer.
         if (key := (traced.jaxpr, donate)) not in self._programs:
             same, constants = trace_of(traced.jaxpr, traced.out_info, arguments)
-            run: Callable[..., Any] = self._donating if donate else self._jitted
-            if not same.calls_python:
+            if same.calls_python:
+                run = outermost_jit(self._program, donate_argnums=(1,) if donate else ())
+            else:
                 run = functools.partial(shared(same, (2,) if donate else ()), constants)
             self._programs[key] = Prepared(run, traced.out_info)
         return self._programs[key]

@@ -10,7 +10,7 @@ from jax_sgmc_data.base.failures import Failure, attempt
 from jax_sgmc_data.base.fields import PyTree, each_row
 from jax_sgmc_data.base.forks import check_jax_can_run
 from jax_sgmc_data.base.hidden_state import has_hidden_state
-from jax_sgmc_data.base.traces import trace
+from jax_sgmc_data.base.traces import outermost_jit, trace
 from jax_sgmc_data.sources.source import Table, sweep
 from jax_sgmc_data.transforms.pipeline import in_few_shapes
 
@@ -43,7 +43,7 @@ def _judge(fn: Callable[[Any], Any], spec: PyTree) -> Callable[[PyTree], Any]:
         same_for_each_row = attempt(_always_does_the_same, traced, spec)
     if isinstance(same_for_each_row, Failure):  # It is plain Python. A real fault will recur.
         return lambda rows: [fn(row) for row in each_row(rows)]
-    compiled = jax.jit(jax.vmap(traced))
+    compiled = outermost_jit(jax.vmap(traced))
 
     def judge(rows: PyTree) -> Any:
         with jax.enable_x64():

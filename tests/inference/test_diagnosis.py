@@ -76,3 +76,43 @@ def test_stuck_and_diverged_samples_fail_and_wrong_axes_are_refused():
     assert "not finite" in str(jsd.diagnose(*model, diverged))
     with pytest.raises(ValueError, match=r"\[chain, draw, \.\.\.\]"):
         jsd.diagnose(*model, np.zeros(100))
+
+
+@pytest.mark.parametrize("size", [2, 30, 150])
+def test_samples_that_ignore_correlations_fail(size):
+    model, samples = regression(size)
+    x, exact = model[2][0], samples()
+    deviations = np.random.default_rng(0).normal(size=exact.shape) / np.sqrt((x * x).sum(0) + 1)
+    found = jsd.diagnose(*model, exact.mean(axis=(0, 1)) + deviations)
+    assert not found.ok
+    assert found.width == pytest.approx(1, abs=0.1)
+
+
+def test_one_ridge_among_many_parameters_is_seen():
+    rng = np.random.default_rng(0)
+    x = np.column_stack([np.ones(500), rng.normal(50, 10, 500), rng.normal(size=(500, 28))])
+    model = lambda b: 0.0, lambda b, row: -((row @ b) ** 2) / 2, x
+    covariance = np.linalg.inv(x.T @ x)
+    exact = rng.multivariate_normal(np.zeros(30), covariance, (4, 500))
+    assert jsd.diagnose(*model, exact).ok
+    narrow = rng.normal(size=exact.shape) / np.sqrt((x * x).sum(0))
+    for samples in (narrow, exact + 1.2 * covariance[0] / covariance[0, 0] ** 0.5):
+        assert jsd.diagnose(*model, samples).suspect in ("parameter[0]", "parameter[1]")
+
+
+def test_all_draws_of_many_chains_have_a_say():
+    model, samples = regression(30)
+    holed = samples()
+    holed[1, 3] = np.nan
+    assert not jsd.diagnose(*model, holed).ok
+    late = samples(width=3).reshape(250, 8, 30)
+    late[:, 0] = samples()[0, :250]
+    assert not jsd.diagnose(*model, late).ok
+
+
+def test_a_sum_of_products_has_the_gradient_of_a_matrix_product():
+    """XLA's default way to compile this one is wrong in jaxlib 0.10.2."""
+    (prior, _, data), samples = regression(2)
+    model = prior, lambda b, r: -((r[1] - jnp.sum(r[0] * b)) ** 2) / 2
+    for rows in (data, jsd.HostLoader(data, 1)):
+        assert jsd.diagnose(*model, rows, samples(1.3)).width == pytest.approx(1.3, rel=0.04)

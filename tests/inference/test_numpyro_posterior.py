@@ -4,6 +4,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 import scipy.stats
+from numpyro.contrib.control_flow import scan
 
 import jax_sgmc_data as jsd
 from tests.inference.test_posterior import assert_moments
@@ -22,7 +23,7 @@ def test_constrained_sites_have_their_closed_forms(tmp_path):
         numpyro.sample("below", dist.Uniform(0, rate))
         numpyro.deterministic("twice", 2 * rate)
         numpyro.deterministic("fixed", jnp.ones(2))
-        with numpyro.plate("rows", N) as index:
+        with numpyro.plate("rows", N, subsample_size=100) as index:
             mean = numpyro.deterministic("mean", rate * jnp.asarray(EXPOSURE)[index])
             numpyro.sample("count", dist.Poisson(mean), obs=batch["count"])
             numpyro.sample("kind", dist.Categorical(chances), obs=batch["kind"])
@@ -54,6 +55,24 @@ def centred(mean, y, rows):
         numpyro.sample("y", dist.Normal(mean), obs=y - y.mean())
 
 
+def vaguely_centred(mean, y, rows):
+    scale = numpyro.sample("scale", dist.HalfNormal(1e4))
+    with rows:
+        numpyro.sample("y", dist.Normal(mean * (y - y.mean()), scale), obs=100 + y)
+
+
+def counting(mean, y, rows):
+    mean = numpyro.sample("shrunk", dist.Normal(mean, len(y) ** -0.5))
+    with rows:
+        numpyro.sample("y", dist.Normal(mean), obs=y)
+
+
+def walking(mean, y, rows):
+    scan(lambda x, _: (numpyro.sample("x", dist.Normal(x)), None), mean, None, 3)
+    with rows:
+        numpyro.sample("y", dist.Normal(mean), obs=y)
+
+
 def crossed(mean, y, rows):
     with rows:
         numpyro.sample("y", dist.Normal(mean * y[:, None]), obs=y)
@@ -79,6 +98,9 @@ def unobserved(mean, y, rows):
         (outside, "'y' depends on the batch, but lies outside the plate"),
         (summed, "'y' gives a row another term in a batch than alone"),
         (centred, "another term"),
+        (vaguely_centred, "another term"),
+        (counting, "'shrunk' depends on the length of the batch"),
+        (walking, "latent inside NumPyro's scan"),
         (crossed, "another term"),
         (latent, "'z' is a latent for each row"),
         (discrete, "'z' is a discrete latent"),

@@ -238,6 +238,13 @@ def test_a_stored_run_goes_on_but_not_for_another_call(tmp_path):
         assert jsd.posterior(prior, likelihood, -Y, 0, folder, draws=2, overwrite=True).steps == 2
 
 
+def test_another_start_is_refused(tmp_path):
+    with pytest.warns(RuntimeWarning, match="too few"):
+        jsd.posterior(prior, likelihood, Y[:50], 2.0, tmp_path, draws=2)
+    with pytest.raises(ValueError, match="the start in it has other values"):
+        jsd.posterior(prior, likelihood, Y[:50], -2.0, tmp_path, draws=4)
+
+
 def test_bad_input_is_refused_at_once():
     holed = Y.copy()
     holed[[123, 456]] = np.nan
