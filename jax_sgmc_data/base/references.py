@@ -64,7 +64,7 @@ def fingerprint_of(value: Any, in_part: bool = False) -> str:
         walk.unseen.append("objects that are nested too deeply")
     if walk.unseen and not in_part:
         raise UnknownError(walk.unseen[0])
-    return digest_of(*walk.tokens)
+    return digest_of(*walk.tokens, *walk.environment())
 
 
 def outline_of_code(value: Any, bytecode: bool = False) -> Likeness:
@@ -210,6 +210,13 @@ class _Exact(_Walk):
     def __init__(self) -> None:
         super().__init__()
         self.unseen: list[str] = []
+        self._reads_environment = False
+
+    def environment(self) -> list[str]:
+        """If the code reads environment variables, the values of those that its strings name."""
+        strings = [x for x in self.tokens if type(x) is str and self._reads_environment]
+        variables = dict(os.environ)
+        return [f"{name}={variables[name]}" for name in strings if name in variables]
 
     def again(self, number: int) -> None:
         self.note(("as", number))
@@ -221,6 +228,7 @@ class _Exact(_Walk):
         # Not its name, its file or its line numbers.
         count = code.co_argcount + code.co_kwonlyargcount
         self.note((code.co_code, code.co_exceptiontable, code.co_names, code.co_varnames[:count]))
+        self._reads_environment |= not {"environ", "getenv"}.isdisjoint(code.co_names)
         for constant in code.co_consts:
             (self.code if isinstance(constant, types.CodeType) else self.visit)(constant)
 

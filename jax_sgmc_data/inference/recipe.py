@@ -26,21 +26,24 @@ class Recipe(NamedTuple):
         carries: The carries that a call may pass: the first, and the run's own one with which the
             latest call went on. It is empty if the first is not known.
         chances: For an order with weights, each row's chance.
+        own_rows: For an order that the user wrote, a digest of its rows.
     """
 
     step: Computation
     carries: list[Likeness]
     data: KnownData
     chances: Sketch | None
+    own_rows: str | None
 
     @classmethod
     def decode(cls, stored: bytes) -> Self:
-        step, carries, data, chances = json.loads(stored)
+        step, carries, data, chances, own_rows = json.loads(stored)
         return cls(
             Computation.from_json(step),
             list(map(Likeness.from_json, carries)),
             KnownData.from_json(data),
             chances and Sketch(*chances),
+            own_rows,
         )
 
     def encode(self) -> bytes:
@@ -63,6 +66,8 @@ class Recipe(NamedTuple):
             yield f"another first carry ({_carry_change(self.carries[0], earlier.carries[0])})"
         if change := self.step.difference(earlier.step):
             yield f"another step ({change})"
+        if self.own_rows != earlier.own_rows:
+            yield "another order (its method rows gives other rows)"
 
 
 def carry_likeness(carry: PyTree, arrays: Sequence[np.ndarray]) -> Likeness:

@@ -397,7 +397,8 @@ class _Call:
         earlier = saved and saved.recipe
         origin = self._plan.origin or Origin(self._plan, self._store, Order(), {})
         data = origin.known(earlier.data.rows.size if earlier else None)
-        recipe = Recipe(step, [carry], data, self._chances)
+        own_rows = jax.tree.map(to_host, self._plan.whole).own_rows()
+        recipe = Recipe(step, [carry], data, self._chances, own_rows)
         if not (found and saved):
             return recipe
         recipe = recipe.after(earlier, saved.carry)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jax_sgmc_data.base.frozen import Frozen, replaced
+from jax_sgmc_data.base.likeness import digest_of
 from jax_sgmc_data.orders.keys import Key, epoch_key
 from jax_sgmc_data.orders.schedule import Draw, Position, RowRule, Schedule
 from jax_sgmc_data.orders.words import Word, namespace, word
@@ -224,11 +225,12 @@ class CheckedSchedule(Schedule):
     ) -> None:
         self.repeats_rows = repeats_rows
         super().__init__(order, row_count, batch_size)
-        # A slab holds many epochs of a small dataset, and so tries many keys.
-        slabs = -(-row_count // _SLAB)
-        for slab in np.linspace(0, slabs - 1, min(slabs, _MOST_SLABS)).astype(int):
-            key, position, row = self._try(int(slab))
+        for slab in self._slabs():
+            key, position, row = self._try(slab)
         self._compare(key, position, row)
+
+    def own_rows(self) -> str:
+        return digest_of(*(digest_of(self._try(slab)[2]) for slab in self._slabs()))
 
     def draw(self, at: Position) -> Draw:
         epoch, position = self.locate(at)
@@ -237,6 +239,11 @@ class CheckedSchedule(Schedule):
         # A stray row that the trial missed must spoil the estimate, not pass for another row.
         weight = namespace(row).where(row < word(self.row_count), draw.weight, np.nan)
         return draw._replace(weight=weight)
+
+    def _slabs(self) -> list[int]:
+        """Those to try. One holds many epochs of a small dataset, and so tries many keys."""
+        slabs = -(-self.row_count // _SLAB)
+        return [int(x) for x in np.linspace(0, slabs - 1, min(slabs, _MOST_SLABS))]
 
     def _try(self, slab: int) -> tuple[Key, Word, Word]:
         numbers = np.arange(slab * _SLAB, (slab + 1) * _SLAB, dtype=np.uint32).reshape(2, 2, -1)

@@ -76,6 +76,9 @@ class Parts(Schedule):
     def pads(self, position: Any = 0) -> bool:
         return self.row_count % self.parts > 0 or self.each.pads(position // self.parts)
 
+    def own_rows(self) -> str | None:
+        return jax.tree.map(lambda x: x[0], self.each).own_rows()
+
     def stored(self, row: Word, at: Position) -> Word:
         start, _ = self._bounds(self._part(at))
         return row - start.astype(row.dtype)

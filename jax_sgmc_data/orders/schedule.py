@@ -161,6 +161,10 @@ class Schedule(Frozen):
         """If the order was made from weights, a number for each row that is in proportion."""
         return None
 
+    def own_rows(self) -> str | None:
+        """If the user wrote the order, a digest of its rows, which an edit would change."""
+        return None
+
     def narrowed(self, width: int) -> Self:
         """The schedule of `width` slots of each batch, from a position's `first_slot` on."""
         return self if width == self.width else replaced(self, width=width)

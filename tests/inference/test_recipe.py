@@ -94,6 +94,32 @@ def test_another_step_is_refused(loader, tmp_path, name):
     assert jsd.run(loader, same(), 1.0, tmp_path, steps=8).steps == 8
 
 
+def skipping(stride):
+    class Skipping(jsd.Order):
+        def __init__(self):
+            self.table = np.arange(5)
+
+        def rows(self, key, position, row_count):
+            return (stride * position + self.table[position % 5]) % row_count
+
+    return Skipping()
+
+
+@pytest.mark.parametrize("split_rows", [False, True])
+def test_an_edited_order_is_refused(tmp_path, split_rows):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "rows")
+    options = {"sharding": jax.NamedSharding(mesh, jax.P("rows")), "split_rows": True}
+
+    def go(stride, steps):
+        loader = jsd.DeviceLoader(Y, 4, order=skipping(stride), **(options if split_rows else {}))
+        return jsd.run(loader, looped(1.0), 1.0, tmp_path, steps=steps)
+
+    go(2, steps=2)
+    with pytest.raises(ValueError, match=r"another order \(its method rows gives other rows\)"):
+        go(3, steps=4)
+    assert go(2, steps=4).steps == 4
+
+
 def test_a_step_is_what_it_computes(loader, tmp_path):
     def rewritten(position, rows, info, key):
         jax.debug.callback(lambda _: None, position)

@@ -305,3 +305,19 @@ def test_another_process_reuses_a_cache(tmp_path):
         print(data.cache(sys.argv[1]).read([0, 1, 2]))
     """
     assert run_python(code, tmp_path) == run_python("\n\n" + code, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x * float(os.environ["FACTOR"]),
+        lambda x, name="FACTOR": x * float(os.getenv(name)),
+    ],
+)
+def test_a_function_refers_to_the_environment_variables_that_it_names(builds, monkeypatch, fn):
+    for factor in (1, 2):
+        monkeypatch.setenv("FACTOR", str(factor))
+        assert builds(DATA.map_host(fn))
+    assert builds.rows.tolist() == [0, 2, 4, 6, 8, 10]
+    monkeypatch.setenv("JOB_NUMBER", "7")
+    assert not builds(DATA.map_host(fn))
