@@ -159,6 +159,12 @@ def outermost_jit(fn: Callable[..., PyTree], **options: Any) -> Callable[..., Py
     return jax.jit(fn, **options)
 
 
+def nestable_jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`outermost_jit` when Python calls it, and a plain `jit` inside a transformation."""
+    outermost, inner = outermost_jit(fn), jax.jit(fn)
+    return lambda *args: (inner if is_compiling() or holds_tracer(args) else outermost)(*args)
+
+
 def holds_tracer(tree: PyTree) -> bool:
     """Whether any array of `tree` belongs to a transformation such as `jit`, `vmap` or `grad`."""
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))

@@ -12,7 +12,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from jax_sgmc_data.base.traces import holds_tracer, is_compiling, outermost_jit, shared, trace_of
+from jax_sgmc_data.base.traces import (
+    holds_tracer,
+    is_compiling,
+    nestable_jit,
+    outermost_jit,
+    shared,
+    trace_of,
+)
 
 T = TypeVar("T")
 
@@ -28,11 +35,11 @@ class Programs:
         )
 
     def bind(
-        self, fn: Callable[..., T], context: tuple[Any, ...], **options: Any
+        self, fn: Callable[..., T], context: tuple[Any, ...], has_maps: bool, **options: Any
     ) -> Callable[..., T]:
         """The compiled `fn(*context, *arguments, **options)`, for a function of the library's."""
         leaves, structure = jax.tree.flatten(context)
-        return functools.partial(self._plain(fn, structure, *options.items()), leaves)
+        return functools.partial(self._plain(fn, structure, has_maps, *options.items()), leaves)
 
     def bind_loop(
         self,
@@ -61,12 +68,14 @@ class Programs:
         return Programs, ()
 
 
-def _compile(fn: Callable[..., T], structure: Any, *options: tuple[str, Any]) -> Callable[..., T]:
+def _compile(
+    fn: Callable[..., T], structure: Any, has_maps: bool, *options: tuple[str, Any]
+) -> Callable[..., T]:
     def program(leaves: list[Any], *arguments: Any) -> T:
         return fn(*jax.tree.unflatten(structure, leaves), *arguments, **dict(options))
 
     program.__name__ = fn.__name__
-    return jax.jit(program)
+    return nestable_jit(program) if has_maps else jax.jit(program)
 
 
 class Prepared(NamedTuple):

@@ -110,7 +110,8 @@ class Store(Frozen, abc.ABC):
     def compiled(self, fn: Callable[..., T], plan: Plan, **options: Any) -> Callable[..., T]:
         """`fn(store, plan, *arguments, **options)`, compiled once."""
         plan.check_can_run()
-        return self._programs_for(user_function=False).bind(fn, (self, plan), **options)
+        programs = self._programs_for(user_function=False)
+        return programs.bind(fn, (self, plan), plan.maps is not None, **options)
 
     def compiled_loop(
         self, loop: Callable[..., T], plan: Plan, fn: Callable[..., Any], **options: Any

@@ -12,7 +12,7 @@ from jax_sgmc_data.base.failures import Failure, attempt
 from jax_sgmc_data.base.fields import PyTree, device_spec, each_row, narrow_all
 from jax_sgmc_data.base.forks import check_jax_can_run
 from jax_sgmc_data.base.frozen import replaced
-from jax_sgmc_data.base.traces import is_compiling, outermost_jit
+from jax_sgmc_data.base.traces import nestable_jit
 from jax_sgmc_data.orders.keys import Seeds
 from jax_sgmc_data.sources.checked import CheckedSource
 from jax_sgmc_data.sources.held import array_table
@@ -118,7 +118,7 @@ def refuse_random(what: str, random_maps: int) -> None:
 
 def map_rows(maps: TracedMaps, rows: PyTree) -> PyTree:
     """The maps on rows outside any chain, where random ones get a fixed key."""
-    return (_map_rows if is_compiling() else outermost_jit(_map_rows))(maps, rows)
+    return nestable_jit(_map_rows)(maps, rows)
 
 
 def _map_rows(maps: TracedMaps, rows: PyTree) -> PyTree:

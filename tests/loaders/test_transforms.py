@@ -137,3 +137,20 @@ def test_a_device_loader_can_be_built_from_traced_rows():
         return loader.get_batch(loader.init_state(0))[1].sum()
 
     assert_same(jax.jit(jax.grad(total))(X), np.isin(X, expected()[0]))
+
+
+@pytest.mark.parametrize("kind", [jsd.DeviceLoader, jsd.HostLoader])
+def test_a_map_that_xla_would_miscompile_is_right(kind):
+    """By default, jaxlib 0.10.2 gets the last of these sums wrong."""
+    x = np.random.default_rng(0).normal(size=(2**15 + 1, 3)).astype(np.float32)
+    turn = x[:3].copy()
+    data = jsd.from_arrays(x).map(lambda row: jnp.sum((turn @ row) ** 2))
+    loader, rows = kind(data, len(x), order=jsd.Sequential()), np.arange(len(x))
+    for found in (
+        data.read(rows),
+        loader.gather(rows),
+        loader.get_batch(loader.init_state(0))[1],
+        *loader.iterate(0),
+        loader.map_all(lambda row: row),
+    ):
+        np.testing.assert_allclose(found, np.square(x @ turn.T).sum(1), rtol=1e-4)
