@@ -34,8 +34,9 @@ _PROBES = 16
 _START_SPREAD = 1.5
 # Rounding is measured so many times, unless there are too few rows for it to matter.
 _ROUNDING_TRIALS, _FEW_ROWS, _MOST_ROUNDING = 12, 2**17, 2.0
-# A step costs far less than a pass, so the integrator should cause few rejections.
-_INTEGRATOR_ACCEPTANCE = 0.95
+# A step costs far less than a pass, so the integrator should cause few rejections. Errors add up in
+# their squares, though, so one that is a small share of the batch's costs next to nothing.
+_INTEGRATOR_ACCEPTANCE, _SHARE_OF_BATCH_ERROR = 0.95, 0.4
 _MOST_STEPS_AT_FIRST, _MOST_STEPS = 64, 256
 _FIRST_STEP, _LONGEST_STEP, _LONGEST_TIME = 0.25, 1.0, 8 * QUARTER_TURN
 # Another batch size compiles again, which this gain in speed must pay for.
@@ -107,9 +108,13 @@ class _Tuner:
         rounding = 0.0
         if target.row_count > _FEW_ROWS:
             rounding = _rounding(target, frame, to_host(self.chains.z), self._rng)
+        batch_error = min(self._understated * misses.error(self.batch_size), 1)
+        aim = min(_INTEGRATOR_ACCEPTANCE, acceptance_with(_SHARE_OF_BATCH_ERROR * batch_error))
+        # No step size can win back the proposals that rounding rejects.
+        aim *= acceptance_with(2 * rounding)
         self.minibatches = misses.minibatches(self.batch_size)
         self.chains, window = _window(
-            target, frame, self.minibatches, self.stride, self.chains, key, rounding
+            target, frame, self.minibatches, self.stride, self.chains, key, aim
         )
         if self.batch_size != ALL_ROWS:
             self._understated = _error_of(window) / max(misses.error(self.batch_size), 1e-3)
@@ -159,14 +164,13 @@ def _window(
     stride: Stride,
     chains: Chains,
     key: jax.Array,
-    rounding: float,
+    acceptance: float,
 ) -> tuple[Chains, _Window]:
-    """Takes a window's draws, while dual averaging looks for the step size."""
+    """Takes a window's draws, while dual averaging looks for the step size of this `acceptance`."""
     from blackjax.adaptation.step_size import dual_averaging_adaptation
 
     dtype, count = frame.centre.dtype, len(chains.z)
-    # No step size can win back the proposals that rounding rejects.
-    aim = dtype.type(_INTEGRATOR_ACCEPTANCE * acceptance_with(2 * rounding))
+    aim = dtype.type(acceptance)
     start, _, _ = dual_averaging_adaptation(aim)
     averages = start(stride.step_size)._replace(mu=np.log(2 * stride.step_size))
     averages = jax.tree.map(lambda x: np.asarray(x, dtype), averages)
