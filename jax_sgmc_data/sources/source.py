@@ -193,6 +193,10 @@ class Derived(Table):
         """The user's functions that it applies to its parts, each with its name."""
         return []
 
+    def casts(self) -> list[str]:
+        """What each `astype` among those functions converts to."""
+        return []
+
     def only(self, fields: Collection[int]) -> Table:
         return self.over([part.only(fields) for part in self.parts])
 

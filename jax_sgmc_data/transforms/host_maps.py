@@ -136,6 +136,9 @@ class HostMap(Derived):
     def functions(self) -> list[tuple[str, Any]]:
         return [(each.name, (each.fn, describe(each.takes))) for each in self.maps]
 
+    def casts(self) -> list[str]:
+        return [describe(spec) for each in self.maps for spec in each.takes]
+
     def only(self, fields: Collection[int]) -> Table:
         return self
 

@@ -46,7 +46,7 @@ class Ingredients:
         views = [x for x in tables if isinstance(x, Derived)]
         functions = [*functions, *(each for view in views for each in view.functions())]
         self._version = version
-        self._form = [_form(x) for x in tables]
+        self._form = [*map(_form, tables), *(cast for view in views for cast in view.casts())]
         self._known = [_known(*x) for x in (*items, *(functions if version is None else ()))]
         self._sources = [(x, x.witness()) for x in tables if not isinstance(x, Derived)]
         # A user's own object may count its reads, so it is looked at before any.

@@ -143,6 +143,9 @@ class _Evaluated(Derived):
     def functions(self) -> list[tuple[str, Any]]:
         return [("a map", self._maps)]
 
+    def casts(self) -> list[str]:
+        return list(self._maps.casts)
+
     def only(self, fields: Collection[int]) -> Table:
         return super().only(self._maps.fields_behind(fields))
 

@@ -6,7 +6,7 @@ A stage takes one row and its seeds, and calls the user's functions as they are 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -253,6 +253,7 @@ class TracedMaps(Frozen):
         )
         self._stage: Stage | None = stage
         self.is_random = stage.random_maps > 0
+        self.casts = tuple(_casts_in(stage))
         self._fields = tuple(jax.tree.leaves(spec))
         self._structure = jax.tree.structure(spec)
 
@@ -290,6 +291,16 @@ class TracedMaps(Frozen):
         if self._stage is None:
             raise TypeError("this loader's maps no longer exist as functions, so it cannot pickle.")
         return TracedMaps, (self._stage, jax.tree.unflatten(self._structure, self._fields))
+
+
+def _casts_in(stage: Stage) -> Iterator[str]:
+    if isinstance(stage, Cast):
+        yield ", ".join(dtype.name for dtype in stage.dtypes)
+    elif isinstance(stage, EachElement):
+        yield from _casts_in(stage.stage)
+    elif isinstance(stage, Chain | EachBranch | OwnMaps):
+        for each in stage.stages:
+            yield from _casts_in(each)
 
 
 def dtype_of_each(spec: PyTree, dtypes: Any) -> PyTree:

@@ -155,6 +155,20 @@ def test_a_version_vouches_for_the_functions_and_not_for_the_source(builds):
     assert builds(from_iterable([1, 3]).map(lambda x: -x), version=1)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda to: DATA.map_host(np.sin).astype(to).map_host(np.float32),
+        lambda to: DATA.map(jnp.sin).astype(to).map(jnp.float32),
+        lambda to: DATA.map(jnp.sin).astype(to).windows(2).astype("f4"),
+        lambda to: jsd.concatenate([DATA.map(jnp.sin).astype(to).astype("f4"), DATA]),
+    ],
+)
+def test_a_version_does_not_vouch_for_a_conversion_between_functions(builds, make):
+    assert [builds(make(to), version=1) for to in ("f2", "f2", "f4")] == [True, False, True]
+    assert_same(builds.rows, make("f4").read(np.arange(len(builds.rows))))
+
+
 def test_a_stream_is_rebuilt_when_its_list_of_files_grows(builds, tmp_path):
     files = [saved(tmp_path / "1.npy", [1, 2])]
 
