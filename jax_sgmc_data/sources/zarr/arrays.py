@@ -38,7 +38,9 @@ class ZarrChunks(Chunked):
         starts = np.append(np.arange(0, length, max(1, step)), length)
         super().__init__(self._stored.name, spec, starts)
         self._largest = max(1, (self.chunk_rows or 0) * row_bytes(spec))
-        self.threads = max(usable_cores(), min(WAITING_THREADS, _BYTES_IN_TRANSIT // self._largest))
+        # A disk leaves little to wait for, and each thread's heap keeps several chunks' worth.
+        waiting = 2 * usable_cores() if location.is_on_disk else WAITING_THREADS
+        self.threads = max(usable_cores(), min(waiting, _BYTES_IN_TRANSIT // self._largest))
 
     def decode(self, chunk: int) -> np.ndarray:
         values = self._read(chunk, tuple(slice(0, length) for length in self.spec.shape))
